@@ -39,6 +39,17 @@ fn bad_calls_are_named() {
 }
 
 #[test]
+fn large_serving_batches_are_planned() {
+    for (tokens, batch, capacity) in [(8192, 256, 1 << 17), (2048, 2048, 1 << 17), (32768, 512, 1 << 20)] {
+        let (q, pool) = (view(DType::Bf16, &[tokens, 64, 128]), view(DType::E4m3, &[9, 16, 8, 128]));
+        let list = |shape: &[usize]| view(DType::I32, shape);
+        let cache = Cache::new(list(&[batch])).packed(list(&[batch + 1])).block_table(list(&[batch, capacity / 16]));
+        let plan = Engine::emulator().plan(&Forward::new(q, pool, pool, q).cache(cache)).unwrap();
+        assert!(plan.kernel().contains("decode"), "{tokens} tokens");
+    }
+}
+
+#[test]
 fn an_empty_array_of_huge_extents_is_an_error() {
     let error =
         |shape: [usize; 4]| quantize(Array::new::<f32>(&[], &shape).unwrap(), shape[2], Scope::Sequence).unwrap_err();

@@ -76,12 +76,16 @@ pub(super) fn route(problem: &Problem, limits: &Limits) -> Result<Route> {
     })
 }
 
-/// Whether the kernel can count all blocks of keys of one column, at 32 keys each, with room to spare. Bad offsets can
-/// give every part of a packed batch all its queries.
+/// Whether the kernel can count all blocks of keys of one column, at 32 keys each.
 fn line_fits(problem: &Problem, most_queries: u32) -> bool {
-    let tiles = problem.seqlen_q.min(most_queries as usize).div_ceil((ROWS >> pack(problem)) as usize);
-    let tiles = tiles as u128 * (problem.batch as u128 + 2);
-    tiles * (problem.seqlen_k as u128 / 32 + u128::from(Cuts::SHORTEST_TILE)) < 1 << 30
+    let (tokens, batch) = (problem.seqlen_q as u128, problem.batch as u128);
+    let tile_tokens = u128::from(ROWS >> pack(problem));
+    let sequence_tiles = tokens.min(most_queries.into()).div_ceil(tile_tokens);
+    let tiles = match problem.offsets {
+        Some(_) => (sequence_tiles * (batch + 2)).min(tokens / tile_tokens + batch + 2),
+        None => sequence_tiles * batch,
+    };
+    tiles * (problem.seqlen_k as u128 / 32 + u128::from(Cuts::SHORTEST_TILE)) < Cuts::LINE.into()
 }
 
 /// One block on each multiprocessor fills the memory's queues, and leaves the fewest pieces to merge. A second one

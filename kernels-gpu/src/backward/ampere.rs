@@ -53,7 +53,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     let (count, size) = (C::PASS.fragments, C::Block::N as u32);
     let blocks = params.band.blocks(&tile, params.schedule.tile_tokens, size);
     let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * Tile::BYTES;
-    tile.store(address, [0; 2]);
+    tile.keep(address);
     for i in 0..C::PASS.own_tensors() as usize {
         let source = |_, row| (tile.query_address(&params.own[i], tile.query(row)), true);
         own::<C>(i as u32).copy_rows(Threads::all(threads::<C>()), params.dims[i], source);

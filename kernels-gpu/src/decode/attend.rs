@@ -58,7 +58,7 @@ pub unsafe fn attend<C: Config>(
     meanwhile: impl FnOnce(),
 ) -> (Tile, Scoring) {
     let address = arch::shared_base() + STAGES * KeyStage::<C>::BYTES + team.warp * Tile::BYTES;
-    tile.store(address, [0; 2]);
+    tile.keep(address);
     // The queries pass through the last stage, or stay there if they are too wide for the registers.
     let holds_queries = C::Dim::N <= 128;
     let stages = if holds_queries { STAGES } else { STAGES - 1 };

@@ -42,9 +42,8 @@ fn stage<C: Config>(block: u32) -> KeyStage<C> {
 pub unsafe fn kernel<C: Config>(params: &Forward, _address: u64) {
     let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
     let count = C::VARIANT.fragments;
-    // Each warp keeps a copy, which all its lanes write: a divergent branch here costs ptxas its uniform registers.
     let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * Tile::BYTES;
-    tile.store(address, [0; 2]);
+    tile.keep(address);
     let rows = |fragment: u32| KeptRows { address, first: 16 * (warp() * count as u32 + fragment) };
     let (softmax, weighted) = attend::<C>(params, &tile, [rows(0), rows(1)]);
 

@@ -4,7 +4,7 @@ use super::{Wide, gain, writes_bf16};
 use crate::arch;
 use crate::params::Forward;
 use crate::schedule::{Query, Rows};
-use crate::softmax::{Softmax, Weighted};
+use crate::softmax::{Softmax, Total, Weighted};
 use crate::tile::{Bf16, column};
 use crate::variants::Config;
 
@@ -24,7 +24,9 @@ pub unsafe fn finish<C: Config>(
     let (queries, is_sound) = (rows.mine(), totals.map(|total| total.is_sound & !params.scoring.needs_precision()));
     let wanted = [0, 1].map(|row| queries[row].exists & is_sound[row]);
     let gain = gain::<C>(params, &rows.tile);
-    values.scale_rows(totals.map(|total| total.normaliser * gain));
+    // A row that sees no key is zero even if its sequence's descale is not a number.
+    let gain = |total: Total| if C::IS_FP8 && total.normaliser == 0.0 { 0.0 } else { gain };
+    values.scale_rows(totals.map(|total| total.normaliser * gain(total)));
     let addresses = queries.map(|query| rows.tile.query_address(&params.out, query));
     if writes_bf16::<C>(params) {
         values.narrow::<Bf16>().store(addresses, wanted, params.value_dim);

@@ -27,6 +27,8 @@ pub struct Cuts {
 impl Cuts {
     /// A tile with fewer blocks of keys takes as long as this many.
     pub const SHORTEST_TILE: u32 = 2;
+    /// The line is shorter than this. Only offsets that go back and forth can say otherwise, and get no work.
+    pub const LINE: u32 = 1 << 30;
     /// One block of threads merges all pieces of a tile, so more than about this many are slower.
     const MOST_PIECES: u32 = 64;
 }
@@ -100,8 +102,8 @@ impl<'a> Pieces<'a> {
     /// Measures the line, and finds this block's share of it.
     ///
     /// # Safety
-    /// The warp is converged, the schedule's lists are readable, its tiles hold a power of two of tokens, and the line
-    /// is shorter than 2^30.
+    /// The warp is converged, the schedule's lists are readable, its tiles hold a power of two of tokens, and no
+    /// sequence can be longer than [`Cuts::LINE`].
     #[inline]
     pub unsafe fn new(schedule: &'a Schedule, band: &'a Band, cuts: &'a Cuts, block_keys: u32) -> Self {
         let share = cuts.columns.divide(arch::block_idx());
@@ -115,15 +117,16 @@ impl<'a> Pieces<'a> {
             let part = lane() * run + i;
             let stretch = line.stretch(part.min(schedule.parts() - 1));
             let counts = (part < schedule.parts()) & (stretch.tiles > 0);
-            length += if counts { stretch.length() } else { 0 };
+            length = Cuts::LINE.min(length + if counts { stretch.length() } else { 0 });
             longest = longest.max(if counts { stretch.tile_length() } else { 0 });
         }
         let end = running_sum(length);
-        let even_share = cuts.shares.divide(arch::shuffle(end, 31) + cuts.shares.value - 1);
+        let total = arch::shuffle(end, 31) % Cuts::LINE;
+        let even_share = cuts.shares.divide(total + cuts.shares.value - 1);
         let share_length = even_share.max((arch::redux_max(longest as i32) as u32).div_ceil(Cuts::MOST_PIECES)).max(1);
 
-        let start = share.saturating_mul(share_length).min(arch::shuffle(end, 31));
-        let todo = start..(start + share_length).min(arch::shuffle(end, 31));
+        let start = share.saturating_mul(share_length).min(total);
+        let todo = start..(start + share_length).min(total);
         let runs_before = arch::ballot(end <= start).count_ones().min(31);
         Self {
             line,
@@ -182,12 +185,12 @@ impl<'a> Pieces<'a> {
     }
 }
 
-/// The sum of `value` over this lane and those before it.
+/// The sum of `value` over this lane and those before it, up to [`Cuts::LINE`].
 #[inline]
 unsafe fn running_sum(mut value: u32) -> u32 {
     for distance in [1, 2, 4, 8, 16] {
         let earlier = arch::shuffle(value, lane().wrapping_sub(distance) % 32);
-        value += if lane() >= distance { earlier } else { 0 };
+        value = Cuts::LINE.min(value + if lane() >= distance { earlier } else { 0 });
     }
     value
 }

@@ -61,6 +61,16 @@ impl Tile {
         arch::store_shared_x4(address + 48, [slab; 4]);
     }
 
+    /// Stores a copy for this warp alone. All lanes write it: a divergent branch would cost ptxas its uniform registers.
+    ///
+    /// # Safety
+    /// As [`Self::store`], and the warp is converged.
+    #[inline]
+    pub unsafe fn keep(&self, address: u32) {
+        self.store(address, [0; 2]);
+        arch::sync_warp();
+    }
+
     /// What [`Self::store`] wrote.
     ///
     /// # Safety

@@ -17,12 +17,12 @@ mod weighted;
 pub use reserve::Reserve;
 pub use running::{Running, Tally};
 pub use scoring::Scoring;
-pub use weighted::Weighted;
+pub use weighted::{Correction, Weighted};
 
 use crate::arch::{self, Format};
 use crate::dropout::Kept;
 use crate::mask::{Mask, Span};
-use crate::tile::{Accumulator, Extent, Operand, Storage, across_row, any, any_in_row};
+use crate::tile::{Accumulator, Extent, Operand, Storage, across_row, any};
 use crate::variants::{Config, Reference, RowSum, is_among};
 use core::f32::consts::LN_2;
 use core::marker::PhantomData;
@@ -40,9 +40,6 @@ pub struct Softmax<C> {
     sum: [f32; 2],
     config: PhantomData<C>,
 }
-
-/// What the weighted values of each row must be multiplied by, if the reference has moved.
-pub type Correction = Option<[f32; 2]>;
 
 /// The end of one row's softmax.
 #[derive(Clone, Copy)]
@@ -69,6 +66,7 @@ impl Total {
 
 impl<C: Config> Softmax<C> {
     const IS_GROUPED: bool = matches!(C::VARIANT.reference, Reference::Group);
+    pub const TRAILS: bool = matches!(C::VARIANT.reference, Reference::Trailing);
     /// Whether most blocks are weighed without a look at their maximum.
     const MAY_OVERFLOW: bool = matches!(C::VARIANT.reference, Reference::Frozen | Reference::Trailing);
     /// How far a reference is set below the largest logit, which leaves a narrow type's range to the smaller weights.
@@ -102,19 +100,27 @@ impl<C: Config> Softmax<C> {
         scoring: &Scoring,
         may_fall: bool,
     ) -> Correction {
-        if mask.is_edge::<C::Keys>(start) | scoring.alters() {
+        // Once the sums are large no row can fall, and the block needs no look at its maximum.
+        let may_fall = may_fall && any((self.floor(0) < self.reference[0]) | (self.floor(1) < self.reference[1]));
+        let is_special = mask.is_edge::<C::Keys>(start) | scoring.alters();
+        if is_special {
             scoring.apply::<_, false>(scores, mask.rows, start);
             mask.apply(scores, start, Self::HIDDEN);
         } else if Self::MAY_OVERFLOW && !may_fall {
-            return None;
+            return Correction::NONE;
         }
         let peak = scores.reduce(arch::max).map(|score| score * scoring.unit_log2);
-        let reference = if may_fall {
-            [0, 1].map(|row| arch::max(self.floor(row), across_row(peak[row], arch::max) - Self::LIFT))
-        } else {
-            self.moved_reference(peak, mask)?
-        };
-        Some(self.move_to(reference))
+        let mut correction = Correction::NONE;
+        if (is_special || !Self::TRAILS)
+            && let Some(reference) = self.moved_reference(peak, mask)
+        {
+            correction = correction.times(self.move_to(reference));
+        }
+        if may_fall {
+            let lowest = [0, 1].map(|row| arch::max(self.floor(row), across_row(peak[row], arch::max) - Self::LIFT));
+            correction = correction.times(self.move_to([0, 1].map(|row| self.reference[row].min(lowest[row]))));
+        }
+        correction
     }
 
     /// Lets a trailing reference follow weights that would overflow their type, and adds that to the `correction`.
@@ -123,7 +129,7 @@ impl<C: Config> Softmax<C> {
     /// The warp is converged.
     #[inline]
     pub unsafe fn trail(&mut self, weights: &mut Accumulator<C::Keys>, correction: Correction) -> Correction {
-        if !matches!(C::VARIANT.reference, Reference::Trailing) {
+        if !Self::TRAILS {
             return correction;
         }
         // Weights order as integers, of which Hopper compares three at once.
@@ -139,7 +145,7 @@ impl<C: Config> Softmax<C> {
             self.reference[row] + if peak > largest { rise } else { 0.0 }
         }));
         weights.scale_rows(factors);
-        Some([0, 1].map(|row| factors[row] * correction.unwrap_or([1.0; 2])[row]))
+        correction.times(factors)
     }
 
     /// Returns the factors on all that was weighted before.
@@ -169,7 +175,8 @@ impl<C: Config> Softmax<C> {
     #[inline]
     unsafe fn moved_reference(&self, peak: [f32; 2], mask: &Mask) -> Option<[f32; 2]> {
         let old = self.references();
-        let peak_or_unset = [0, 1].map(|row| if mask.exists[row] { peak[row] } else { UNSET });
+        // A trailing reference looks here too seldom for it to matter whether a row exists.
+        let peak_or_unset = [0, 1].map(|row| if Self::TRAILS || mask.exists[row] { peak[row] } else { UNSET });
         match C::VARIANT.reference {
             Reference::Exact => {
                 Some([0, 1].map(|row| arch::max(old[row], across_row(peak[row], arch::max) - Self::LIFT)))
@@ -244,7 +251,7 @@ impl<C: Config> Softmax<C> {
             };
             let in_range =
                 (sum > Self::smallest_sum(keys)) & (sum < LARGEST_SUM) & (reference.abs() < largest_reference);
-            let is_finite = !any_in_row(!checksum[row].is_finite());
+            let is_finite = across_row(checksum[row], |a, b| a + b).is_finite();
             let total = Total {
                 normaliser: arch::reciprocal(sum),
                 lse: (reference + arch::log2(sum)) * LN_2,

@@ -36,7 +36,7 @@ impl Scoring {
     /// The scoring of dot products that are still to be multiplied by `descale`.
     #[inline]
     pub(crate) fn descaled(&self, descale: f32) -> Self {
-        let (scale, is_plain) = (self.unit * self.factor * descale, (self.softcap == 0.0) & (self.slopes == 0));
+        let (scale, is_plain) = (self.factor * descale * self.unit, (self.softcap == 0.0) & (self.slopes == 0));
         // A tiny unit would give weight to scores that are masked by a finite number.
         let is_fused = is_plain & (scale.abs() >= 1e-20);
         let (unit, factor) = if is_fused { (scale.abs(), 1f32.copysign(scale)) } else { (1.0, scale) };
@@ -169,7 +169,7 @@ unsafe fn per_head(list: u64, head: u32) -> f32 {
 /// `cap * tanh(x)`, within `3e-7 * cap`, and in one register. The hardware's tanh has 11 bits, too few for a logit of 50.
 #[inline]
 fn quick_tanh(x: f32, cap: f32) -> f32 {
-    arch::fma(arch::reciprocal(1.0 + arch::exp2(x * (2.0 * LOG2_E))), -2.0 * cap, cap)
+    arch::fma(arch::reciprocal(0.5 + arch::exp2(arch::fma(x, 2.0 * LOG2_E, -1.0))), -cap, cap)
 }
 
 /// Within 4e-6 of itself.

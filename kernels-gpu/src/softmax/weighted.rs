@@ -1,8 +1,26 @@
 //! What the tensor cores accumulate for a softmax.
 
-use super::{Correction, tensorized};
+use super::tensorized;
 use crate::tile::{Accumulator, Extent, N, Product};
 use crate::variants::{Config, RowSum, is_among};
+
+/// What the weighted values of each row must be multiplied by, if the reference has moved. As an `Option`, its unset
+/// factors would hold two registers through a whole main loop.
+#[derive(Clone, Copy)]
+pub struct Correction {
+    factors: [f32; 2],
+    /// A word, since LLVM would keep a `bool`'s padding in local memory.
+    is_needed: u32,
+}
+
+impl Correction {
+    pub const NONE: Self = Self { factors: [1.0; 2], is_needed: 0 };
+
+    #[inline]
+    pub fn times(self, factors: [f32; 2]) -> Self {
+        Self { factors: [0, 1].map(|row| self.factors[row] * factors[row]), is_needed: 1 }
+    }
+}
 
 /// The weighted values of 16 rows and, where the tensor cores add them, the sums of the weights.
 pub struct Weighted<C: Config> {
@@ -29,8 +47,10 @@ impl<C: Config> Weighted<C> {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn correct(&mut self, correction: Correction) {
-        let Some(factors) = correction else { return };
+    pub unsafe fn correct(&mut self, Correction { factors, is_needed }: Correction) {
+        if is_needed == 0 {
+            return;
+        }
         for j in 0..C::ValueDim::N / 8 {
             let fragment = &mut self.values.fragments_mut()[j];
             *fragment = if is_among(C::VARIANT.tensor_rescale, j) {

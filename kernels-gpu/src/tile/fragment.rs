@@ -51,15 +51,6 @@ pub unsafe fn across_row(value: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     combine(pair, f32::from_bits(arch::shuffle_xor(pair.to_bits(), 2)))
 }
 
-/// Whether `vote` holds in any of the four lanes that hold this lane's row.
-///
-/// # Safety
-/// The warp is converged.
-#[inline]
-pub unsafe fn any_in_row(vote: bool) -> bool {
-    arch::ballot(vote) >> (lane() & !3) & 0xf != 0
-}
-
 /// 16 rows by `W` columns of f32.
 #[derive(Clone, Copy)]
 pub struct Accumulator<W: Extent>(W::PerFragment<[f32; 4]>);

@@ -26,17 +26,14 @@ pub(super) const HOPPER_128: Variant = Variant {
 pub(super) const HOPPER_64: Variant =
     Variant { head_dim: 64, value_dim: 64, holds_queries: true, stages: 3, takes_turns: false, ..HOPPER_128 };
 const HOPPER_64_LONG: Variant = Variant { warps: 12, keys: 64, stages: 4, ..HOPPER_64 };
-/// A lazy reference has more vector work, which a third warpgroup hides.
-const HOPPER_64_LAZY: Variant =
-    Variant { keys: 128, stages: 3, holds_queries: false, takes_turns: true, ..HOPPER_64_LONG };
 const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
 const HOPPER_192: Variant = Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, ..HOPPER_128 };
 const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, ..HOPPER_128 };
 const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
 
-const FP8_128: Variant = Variant { reads_pages: false, stages: 3, ..HOPPER_128 };
-const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, ..FP8_128 };
-const FP8_256: Variant = Variant { head_dim: 256, value_dim: 256, stages: 2, query_stages: 1, ..FP8_128 };
+const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
+const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
+const FP8_256: Variant = Variant { keys: 128, reads_pages: false, ..HOPPER_256 };
 
 const AMPERE: Variant = Variant { keys: 64, warps: 4, fragments: 2, blocks: 2, ..HOPPER_128 };
 pub(super) const AMPERE_128: Variant = Variant { keys: 32, ..AMPERE };
@@ -79,16 +76,16 @@ forward_kernels! {
     sm90_bf16_d256: hopper, Bf16, Auto, HOPPER_256.softmax(Frozen, Rounded);
 
     sm90_f16_d64_vector: hopper, F16, Vector, HOPPER_64;
-    sm90_f16_d64_tensor: hopper, F16, Tensor, HOPPER_64.softmax(Lazy, Widened);
+    sm90_f16_d64_tensor: hopper, F16, Tensor, HOPPER_64.softmax(Trailing, Widened);
     sm90_f16_d64_full: hopper, F16, TensorFull, HOPPER_64.softmax(Exact, Widened);
     sm90_f16_d128_vector: hopper, F16, Vector, HOPPER_128;
-    sm90_f16_d128_tensor: hopper, F16, Tensor, HOPPER_128.softmax(Lazy, Widened);
+    sm90_f16_d128_tensor: hopper, F16, Tensor, HOPPER_128.softmax(Trailing, Widened);
     sm90_f16_d128_full: hopper, F16, TensorFull, HOPPER_128.softmax(Exact, Widened);
     sm90_f16_d256_vector: hopper, F16, Vector, HOPPER_256;
     sm90_f16_d256_tensor: hopper, F16, Tensor, HOPPER_256.softmax(Lazy, Product);
     sm90_f16_d256_full: hopper, F16, TensorFull, HOPPER_256.softmax(Exact, Product);
-    sm90_f16_d64_long: hopper, F16, Long, HOPPER_64_LAZY.softmax(Lazy, Widened);
-    sm90_f16_d96: hopper, F16, Auto, HOPPER_96.softmax(Lazy, Product);
+    sm90_f16_d64_long: hopper, F16, Long, HOPPER_64_LONG.softmax(Trailing, Widened);
+    sm90_f16_d96: hopper, F16, Auto, HOPPER_96.softmax(Trailing, Product);
     sm90_f16_d192_128: hopper, F16, Auto, HOPPER_192_128.softmax(Lazy, Rounded);
     sm90_f16_d192: hopper, F16, Auto, HOPPER_192.softmax(Lazy, Rounded);
     sm90_f16_d256: hopper, F16, Auto, HOPPER_256.softmax(Lazy, Rounded);
@@ -98,7 +95,7 @@ forward_kernels! {
     sm90_e4m3_d128_vector: hopper, E4m3, Vector, FP8_128;
     sm90_e4m3_d128_tensor: hopper, E4m3, Tensor, FP8_128.softmax(Trailing, Widened);
     sm90_e4m3_d256_vector: hopper, E4m3, Vector, FP8_256;
-    sm90_e4m3_d256_tensor: hopper, E4m3, Tensor, Variant { keys: 96, ..FP8_256.softmax(Trailing, Widened) };
+    sm90_e4m3_d256_tensor: hopper, E4m3, Tensor, FP8_256.softmax(Trailing, Widened);
 
     sm80_bf16_d64_vector: ampere, Bf16, Vector, AMPERE_64;
     sm80_bf16_d64_tensor: ampere, Bf16, Tensor, AMPERE_64.softmax(Frozen, Product);

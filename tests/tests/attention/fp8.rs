@@ -31,6 +31,7 @@ pub fn add(suite: &mut Suite, config: Config) {
         ("many_sequences", with(fp8, vec![packed::many(70, 5)])),
         ("unusual_scales", with(fp8, edge_cases::unusual_scales())),
         ("unusual_descales", unusual_descales(fp8)),
+        ("descales_of_no_keys", descales_of_no_keys(fp8)),
         ("offsets_past_2_32", with(fp8, offsets_past_2_32())),
     ];
     for (name, cases) in tables {
@@ -111,6 +112,15 @@ fn unusual_descales(fp8: Fp8) -> Vec<Case> {
     let fp8 = Fp8 { descales: [None, keys, values], ..fp8 };
     let case = Case { heads: 4, kv_heads: 4, head_dim: 64, causal: true, ..Case::new(20, 140) };
     with(fp8, vec![case, case.with_every_option()])
+}
+
+/// A caller need not fill them in, and the output is zero all the same.
+fn descales_of_no_keys(fp8: Fp8) -> Vec<Case> {
+    let descales: Descales = Some((&[1.0, f32::NAN], PerHead::PerSequence));
+    let case = Case { heads: 1, kv_heads: 1, head_dim: 64, ..Case::packed(&[(3, 5), (70, 0)], [0, 2]) };
+    [[None, None, descales], [None, descales, None]]
+        .map(|descales| Case { fp8: Some(Fp8 { descales, ..fp8 }), ..case })
+        .to_vec()
 }
 
 fn offsets_past_2_32() -> Vec<Case> {

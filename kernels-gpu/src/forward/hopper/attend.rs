@@ -120,8 +120,9 @@ impl<'a, C: Config> Attender<'a, C> {
             }
             let settles = Reserve::<C>::is_due(block);
             let mut correction = softmax.follow(&mut scores, block * C::Keys::N as u32, &mask, scoring, settles);
-            // Always true, but ptxas cannot tell. Without a branch it moves the exponentials below the next wait.
-            if self.params.box_keys > 0 {
+            // Always true, but ptxas cannot tell. Without this branch, or the one in `trail`, it moves the
+            // exponentials below the next wait.
+            if Softmax::<C>::TRAILS || self.params.box_keys > 0 {
                 softmax.weigh(&mut scores, scoring, kept(block));
                 correction = softmax.trail(&mut scores, correction);
             }

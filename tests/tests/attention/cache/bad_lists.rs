@@ -8,7 +8,7 @@ use super::{
 };
 use crate::check::each;
 use anyhow::{Context, Result, ensure};
-use ferroflash::{Device, half::bf16};
+use ferroflash::{Attention, Cache, DType, Device, Options, Tensor, half::bf16};
 use ferroflash_tests::{Config, Suite};
 use std::collections::BTreeSet;
 
@@ -40,6 +40,22 @@ pub fn add(suite: &mut Suite, config: Config) {
             each(&cases, |case| survives(device, config, case, &flaws).with_context(|| format!("{case:?}")))
         });
     }
+    suite.add("cache::bad_offsets_claim_too_many_keys", move |device| offsets_claim_too_many_keys(device, config));
+}
+
+/// Every other sequence claims all queries over a million keys, which is more work than the kernel can count.
+fn offsets_claim_too_many_keys(device: &Device, config: Config) -> Result<()> {
+    let (batch, pages) = (1000, 1 << 16);
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(device, dtype, shape);
+    let list = |values: Vec<i32>| Tensor::from_slice(device, &[values.len()], &values);
+    let (q, pool) = (zeros(DType::Bf16, &[batch, 64, 8])?, zeros(DType::Bf16, &[1, 16, 1, 8])?);
+    let (lengths, table) = (list(vec![1 << 20; batch])?, zeros(DType::I32, &[pages])?);
+    let offsets = list((0..=batch).map(|index| (index % 2 * batch) as i32).collect())?;
+    let cache = Cache::new(&lengths).packed(&offsets).block_table(table.view().strided(0, &[batch, pages], &[0, 1])?);
+    let call = Attention::new(&q, &pool, &pool).cache(cache).options(Options::new().arch(config.arch));
+    ensure!(device.plan(&call)?.kernel().contains("decode"), "it does not reach the decoding kernel");
+    ensure!(device.forward(&call)?.out.to_vec::<bf16>()?.iter().all(|&x| x == bf16::ZERO), "it made up a result");
+    Ok(())
 }
 
 /// After the bad calls, a good one with the same workspace must be right.
