@@ -39,6 +39,14 @@ fn bad_calls_are_named() {
 }
 
 #[test]
+fn short_sequences_get_smaller_tiles() {
+    for (length, kernel) in [(2047, "sm90_e4m3_d128_short"), (2048, "sm90_e4m3_d128_tensor")] {
+        let [narrow, wide] = [DType::E4m3, DType::Bf16].map(|dtype| view(dtype, &[16, length, 16, 128]));
+        assert_eq!(Engine::emulator().plan(&Forward::new(narrow, narrow, narrow, wide)).unwrap().kernel(), kernel);
+    }
+}
+
+#[test]
 fn large_serving_batches_are_planned() {
     for (tokens, batch, capacity) in [(8192, 256, 1 << 17), (2048, 2048, 1 << 17), (32768, 512, 1 << 20)] {
         let (q, pool) = (view(DType::Bf16, &[tokens, 64, 128]), view(DType::E4m3, &[9, 16, 8, 128]));

@@ -52,6 +52,13 @@ impl Band {
             / size;
         (self.span(tile, tile.token).first as u32 / size).min(last)..last + 1
     }
+
+    /// The blocks of `size` keys that are on no [edge](Mask::is_edge) for any of `count` rows from the first of `rows`.
+    #[inline]
+    pub(crate) fn inner_blocks(&self, rows: &Rows, count: u32, size: u32) -> Range<u32> {
+        let [top, bottom] = [0, count - 1].map(|row| self.span(&rows.tile, rows.query(row).token));
+        (bottom.first as u32).div_ceil(size)..top.last.max(0) as u32 / size
+    }
 }
 
 /// The mask of one fragment's rows. It holds only what every block of keys needs; masked blocks, which are rare,

@@ -126,6 +126,11 @@ fn scalar() -> Case {
             let [low, high] = [a, b].map(|x| if x.is_nan() { 0x7fff } else { round(x) });
             Bits(pair(low, high))
         };
+        let fused = |operands: [f32; 3]| {
+            let [a, b, c] = operands.map(|x| bf16::from_f32(x).to_f32());
+            let sum = a.mul_add(b, c);
+            if sum.is_nan() { 0x7fff } else { bf16::from_f32(sum).to_bits() }
+        };
         let flush = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
         // PTX bounds the error by 2 ulp, or for a logarithm near zero by 2^-22; the expectation is rounded too.
         let near =
@@ -136,7 +141,7 @@ fn scalar() -> Case {
                 pack(|x| f16::from_f32(x).to_bits()),
                 pack(|x| bf16::from_f32(x).to_bits()),
                 Near(WIDEN[0]((c.to_bits() >> 16) as u16), 0.0),
-                Bits(0),
+                Bits(pair(fused([a, b, c]), fused([b, c, a]))),
             ],
             [near(flush(a.exp2()), 0.0), near(flush(a).log2(), 1.0), near(flush(1.0 / flush(a)), 0.0), Bits(0)],
         ]

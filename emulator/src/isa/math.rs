@@ -110,6 +110,23 @@ pub fn multiply_f16(a: u32, b: u32) -> u32 {
     pack_f16(low, high)
 }
 
+/// `fma.rn.bf16x2`.
+pub fn fma_bf16(a: u32, b: u32, c: u32) -> u32 {
+    let [low, high] = [0, 16].map(|shift| {
+        let [a, b, c] = [a, b, c].map(|pair| f64::from(Format::Bf16.widen((pair >> shift) as u16)));
+        // Rounding first to an odd f32 lets the second rounding see on which side of a tie the exact sum is.
+        let (product, near) = (a * b, (a * b + c) as f32);
+        let (large, small) = if product.abs() > c.abs() { (product, c) } else { (c, product) };
+        let rest = large - f64::from(near) + small;
+        if near.is_finite() && rest != 0.0 && near.to_bits() % 2 == 0 {
+            if rest > 0.0 { near.next_up() } else { near.next_down() }
+        } else {
+            near
+        }
+    });
+    pack_bf16(low, high)
+}
+
 /// Two `cvt.rn.satfinite.e4m3x2.f32`.
 pub fn pack_e4m3(x: [f32; 4]) -> u32 {
     u32::from_le_bytes(x.map(|x| if x.is_nan() { 0x7f } else { F8E4M3::from_f32(x).to_bits() }))
@@ -139,6 +156,12 @@ mod tests {
         let (a, c) = (1.0 + 2f32.powi(-12), 2f32.powi(-80));
         assert_ne!((f64::from(a) * f64::from(a) + f64::from(c)) as f32, a.mul_add(a, c));
         assert_eq!(fma(a, a, c), a.mul_add(a, c));
+    }
+
+    #[test]
+    fn fma_bf16_breaks_a_tie_by_the_smallest_addend() {
+        let (a, tiny) = (pack_bf16(1.0625, 1.0625), 2f32.powi(-100));
+        assert_eq!(fma_bf16(a, a, pack_bf16(tiny, -tiny)), pack_bf16(1.125 + 1.0 / 128.0, 1.125));
     }
 
     #[test]

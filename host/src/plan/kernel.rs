@@ -10,6 +10,8 @@ use ferroflash_kernels::variants::{self, Family, ForwardKernel, Kernel, Role};
 const RESERVED_BYTES: u32 = 1024;
 /// From this length on, larger tiles gain more than their ragged last one loses.
 const LONG: usize = 4096;
+/// Below this length, smaller tiles waste enough less to win even in e4m3.
+const SHORT: usize = 2048;
 
 pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Result<&'static ForwardKernel> {
     if let (Some(_), mode @ (Softmax::Tensor | Softmax::TensorFull)) = (problem.dropout, problem.softmax) {
@@ -45,7 +47,7 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
             (
                 width,
                 resident_blocks(&forward.kernel, limits) < forward.kernel.min_blocks,
-                forward.role != Role::Long,
+                !matches!(forward.role, Role::Long | Role::Short),
                 forward.role != Role::Auto,
             )
         })
@@ -85,14 +87,22 @@ pub(super) fn family(problem: &Problem, limits: &Limits) -> Result<Family> {
 }
 
 fn is_long(problem: &Problem) -> bool {
-    let is_dense = problem.offsets.is_none() && problem.cache.is_none();
-    is_dense && problem.window.0.is_none() && problem.seqlen_q.min(problem.seqlen_k) >= LONG
+    is_dense(problem) && problem.window.0.is_none() && problem.seqlen_q.min(problem.seqlen_k) >= LONG
+}
+
+fn is_short(problem: &Problem) -> bool {
+    is_dense(problem) && problem.seqlen_q.max(problem.seqlen_k) < SHORT
+}
+
+fn is_dense(problem: &Problem) -> bool {
+    problem.offsets.is_none() && problem.cache.is_none()
 }
 
 fn serves(role: Role, problem: &Problem) -> bool {
     match problem.softmax {
         Softmax::Auto if problem.dropout.is_some() => role == Role::Vector,
         Softmax::Auto if role == Role::Long => is_long(problem),
+        Softmax::Auto if role == Role::Short => is_short(problem),
         Softmax::Auto => matches!(role, Role::Auto | Role::Tensor),
         Softmax::Vector => role == Role::Vector,
         Softmax::Tensor => role == Role::Tensor,

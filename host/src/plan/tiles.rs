@@ -31,8 +31,8 @@ impl Tiles {
         let rows = forward.variant.queries();
         let schedule = Schedule { fewest_queries, ..schedule::cut(problem, rows, pack(problem, rows))? };
         let seats = kernel::seats(&forward.kernel, limits);
-        // At the narrowest heads, blocks run at speeds different enough to pay for the counter too.
-        let gains = is_uneven(problem) || forward.variant.head_dim == 64;
+        // Where the softmax is the limit, blocks run at speeds different enough to pay for the counter too.
+        let gains = is_uneven(problem) || forward.variant.head_dim == 64 || forward.variant.groups() == 3;
         let draws = problem.overrides.draws_tiles.unwrap_or(gains && schedule.tiles() > seats);
         if draws && forward.kernel.family != Family::Sm90 {
             return Err(Error::unsupported("dealing tiles by", "a counter", "sm90"));

@@ -36,6 +36,9 @@ instructions! {
     /// The products of two pairs of f16.
     pub fn multiply_f16(a: u32, b: u32) -> u32 { pure!("mul.rn.f16x2 {}, {}, {};", a, b) }
 
+    /// `a * b + c` for pairs of bf16, rounded once.
+    pub fn fma_bf16(a: u32, b: u32, c: u32) -> u32 { pure!("fma.rn.bf16x2 {}, {}, {}, {};", a, b, c) }
+
     /// Four numbers rounded to e4m3, the first in the low byte. Those beyond 448 become that. Needs sm_89.
     pub fn pack_e4m3(x: [f32; 4]) -> u32 {
         pure!("{{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, {2}, {1}; \

@@ -20,7 +20,8 @@ unsafe fn run(params: &Params, _: u64) {
         let words = load_global_x4(params.input + 16 * u64::from(block_idx() * THREADS + thread_idx()), true);
         let (a, b, c) = (f32::from_bits(words[0]), f32::from_bits(words[1]), f32::from_bits(words[2]));
         out.put_floats(0, [fma(a, b, c), max(a, b), max_nan(a, b), min_nan(a, b)]);
-        out.put(1, [pack_f16(a, b), pack_bf16(a, b), widen_f16((words[2] >> 16) as u16).to_bits(), 0]);
+        let fused = fma_bf16(pack_bf16(a, b), pack_bf16(b, c), pack_bf16(c, a));
+        out.put(1, [pack_f16(a, b), pack_bf16(a, b), widen_f16((words[2] >> 16) as u16).to_bits(), fused]);
         out.put_floats(2, [exp2(a), log2(a), reciprocal(a), 0.0]);
     }
 }

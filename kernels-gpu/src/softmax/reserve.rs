@@ -1,18 +1,21 @@
 //! A second level of accumulation, for e4m3.
 //!
 //! wgmma keeps 14 bits of an 8-bit product's sum and cuts off the rest. A sum of `n` like terms so loses `n / 45000` of
-//! itself, and at last stops growing. After each *stretch* of keys, the accumulators therefore hand their top 8 bits to
-//! shared memory and go on with the remainder, which loses nothing and takes half the room of an f32.
+//! itself, and at last stops growing. After each *stretch* of keys, the accumulators are therefore added to a sum in
+//! shared memory, and go on with what its rounding left out (Kahan's summation). That sum is in bf16, which halves both its room
+//! and the instructions; it is off by about one rounding, however many stretches there are.
 
 use super::{Softmax, Weighted};
 use crate::arch;
-use crate::tile::{Accumulator, Bf16, Element, Extent, column};
+use crate::tile::{Accumulator, Bf16, Element, Extent, Storage, column};
 use crate::variants::Config;
 use core::marker::PhantomData;
 use core::ops::Range;
 
 /// The most keys in a stretch.
 const STRETCH: usize = 1024;
+/// Of a pair of bf16.
+const SIGNS: u32 = 0x8000_8000;
 
 /// One thread's part of the reserve: weighted values in bf16, and the references under which they were weighted.
 pub struct Reserve<C> {
@@ -40,6 +43,12 @@ impl<C: Config> Reserve<C> {
         C::IS_FP8 && (block + 1).is_multiple_of(Self::BLOCKS)
     }
 
+    /// The lowest block of a block's stretch.
+    #[inline]
+    pub fn stretch_of(block: u32) -> u32 {
+        if C::IS_FP8 { block / Self::BLOCKS * Self::BLOCKS } else { 0 }
+    }
+
     /// Whether visiting these blocks, of which there are some, leaves something in the reserve.
     #[inline]
     pub fn is_used(blocks: Range<u32>) -> bool {
@@ -52,16 +61,20 @@ impl<C: Config> Reserve<C> {
     /// The warp is converged, and has settled this tile before if the reserve `is_used`.
     #[inline]
     pub unsafe fn settle(&self, weighted: &mut Weighted<C>, softmax: &mut Softmax<C>, is_used: bool) {
-        let factors = if is_used { self.factors(softmax) } else { [0.0; 2] };
+        let factors = if is_used { self.factors(softmax) } else { [0.0; 2] }.map(|factor| Bf16::pack(factor, factor));
         for pair in 0..Self::PAIRS {
-            self.add_to(&mut weighted.values, pair, factors, is_used);
-            let words = core::array::from_fn(|word| {
-                let entries = &mut weighted.values.fragments_mut()[2 * pair + word / 2][word % 2 * 2..][..2];
-                let top = Bf16::pack(entries[0], entries[1]);
-                (0..2).for_each(|i| entries[i] -= Bf16::unpack(top)[i]);
-                top
+            let held = arch::load_shared_x4_if(self.values(pair), is_used);
+            let sums = core::array::from_fn(|word| {
+                let (entries, factor) = (Self::entries(&mut weighted.values, pair, word), factors[word % 2]);
+                let addend = Bf16::pack(entries[0], entries[1]);
+                let sum = arch::fma_bf16(held[word], factor, addend);
+                let added = arch::fma_bf16(held[word], factor ^ SIGNS, sum);
+                let rest = arch::fma_bf16(added, Bf16::ONES ^ SIGNS, addend);
+                // The low half changes the high one by less than its own last place, so it needs no clearing.
+                entries.copy_from_slice(&[rest << 16, rest].map(f32::from_bits));
+                sum
             });
-            arch::store_shared_x4(self.values(pair), words);
+            arch::store_shared_x4(self.values(pair), sums);
         }
         arch::sync_warp();
         arch::store_shared_x2(self.references(), softmax.reference.map(f32::to_bits), column() == 0);
@@ -80,7 +93,11 @@ impl<C: Config> Reserve<C> {
     pub unsafe fn repay(&self, weighted: &mut Weighted<C>, softmax: &Softmax<C>) {
         let factors = self.factors(softmax);
         for pair in 0..Self::PAIRS {
-            self.add_to(&mut weighted.values, pair, factors, true);
+            let held = arch::load_shared_x4(self.values(pair));
+            for word in 0..4 {
+                let entries = Self::entries(&mut weighted.values, pair, word);
+                (0..2).for_each(|i| entries[i] = arch::fma(Bf16::unpack(held[word])[i], factors[word % 2], entries[i]));
+            }
         }
     }
 
@@ -91,14 +108,10 @@ impl<C: Config> Reserve<C> {
         [0, 1].map(|row| arch::exp2(then[row] - softmax.reference[row]))
     }
 
+    /// The two entries that one of a pair's four words stands for.
     #[inline]
-    unsafe fn add_to(&self, values: &mut Accumulator<C::ValueDim>, pair: usize, factors: [f32; 2], is_used: bool) {
-        let words = arch::load_shared_x4_if(self.values(pair), is_used);
-        for index in 0..8 {
-            let (word, i) = (index / 2, index % 2);
-            let entry = &mut values.fragments_mut()[2 * pair + word / 2][word % 2 * 2 + i];
-            *entry = arch::fma(Bf16::unpack(words[word])[i], factors[word % 2], *entry);
-        }
+    fn entries(values: &mut Accumulator<C::ValueDim>, pair: usize, word: usize) -> &mut [f32] {
+        &mut values.fragments_mut()[2 * pair + word / 2][word % 2 * 2..][..2]
     }
 
     #[inline]

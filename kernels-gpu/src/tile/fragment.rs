@@ -175,6 +175,18 @@ impl<E: Storage, W: Extent> Operand<E, W> {
         wide
     }
 
+    /// Whether one of this lane's entries, which are e4m3 and not negative, is 448 or a NaN.
+    #[inline]
+    pub fn is_saturated(&self) -> bool {
+        // Only those two codes carry into the sign.
+        let carried = |word: u32| word.wrapping_add(0x0202_0202);
+        let mut chains = [0; 2];
+        for j in 0..2 * Self::STEPS {
+            chains[j % 2] |= carried(self.pairs()[j][0]) | carried(self.pairs()[j][1]);
+        }
+        (chains[0] | chains[1]) & 0x8080_8080 != 0
+    }
+
     /// The `step`th 32 bytes of the rows, as one instruction takes them.
     #[inline]
     pub fn step(&self, step: usize) -> [u32; 4] {

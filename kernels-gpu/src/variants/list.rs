@@ -17,6 +17,7 @@ pub(super) const HOPPER_128: Variant = Variant {
     stages: 2,
     query_stages: 2,
     takes_turns: true,
+    has_plain_loop: false,
     reference: Exact,
     row_sum: Vector,
     polynomial: 0,
@@ -33,6 +34,8 @@ const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, .
 
 const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
 const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
+const FP8_128_SHORT: Variant =
+    Variant { holds_queries: true, reads_pages: false, stages: 4, query_stages: 1, ..HOPPER_128 };
 const FP8_256: Variant = Variant { keys: 128, reads_pages: false, ..HOPPER_256 };
 
 const AMPERE: Variant = Variant { keys: 64, warps: 4, fragments: 2, blocks: 2, ..HOPPER_128 };
@@ -48,6 +51,10 @@ const AMPERE_192_128: Variant = Variant { head_dim: 192, keys: 32, ..AMPERE };
 /// For a multiprocessor whose shared memory holds one large block but not two small ones.
 const fn doubled(tiles: Variant) -> Variant {
     Variant { warps: 2 * tiles.warps, blocks: 1, ..tiles }
+}
+
+const fn streamlined(tiles: Variant) -> Variant {
+    Variant { has_plain_loop: true, ..tiles.softmax(Trailing, Widened) }
 }
 
 const fn dropping(tiles: Variant) -> Variant {
@@ -79,7 +86,7 @@ forward_kernels! {
     sm90_f16_d64_tensor: hopper, F16, Tensor, HOPPER_64.softmax(Trailing, Widened);
     sm90_f16_d64_full: hopper, F16, TensorFull, HOPPER_64.softmax(Exact, Widened);
     sm90_f16_d128_vector: hopper, F16, Vector, HOPPER_128;
-    sm90_f16_d128_tensor: hopper, F16, Tensor, HOPPER_128.softmax(Trailing, Widened);
+    sm90_f16_d128_tensor: hopper, F16, Tensor, streamlined(HOPPER_128);
     sm90_f16_d128_full: hopper, F16, TensorFull, HOPPER_128.softmax(Exact, Widened);
     sm90_f16_d256_vector: hopper, F16, Vector, HOPPER_256;
     sm90_f16_d256_tensor: hopper, F16, Tensor, HOPPER_256.softmax(Lazy, Product);
@@ -91,11 +98,12 @@ forward_kernels! {
     sm90_f16_d256: hopper, F16, Auto, HOPPER_256.softmax(Lazy, Rounded);
 
     sm90_e4m3_d64_vector: hopper, E4m3, Vector, FP8_64;
-    sm90_e4m3_d64_tensor: hopper, E4m3, Tensor, FP8_64.softmax(Trailing, Widened);
+    sm90_e4m3_d64_tensor: hopper, E4m3, Tensor, streamlined(FP8_64);
     sm90_e4m3_d128_vector: hopper, E4m3, Vector, FP8_128;
-    sm90_e4m3_d128_tensor: hopper, E4m3, Tensor, FP8_128.softmax(Trailing, Widened);
+    sm90_e4m3_d128_tensor: hopper, E4m3, Tensor, streamlined(FP8_128);
+    sm90_e4m3_d128_short: hopper, E4m3, Short, streamlined(FP8_128_SHORT);
     sm90_e4m3_d256_vector: hopper, E4m3, Vector, FP8_256;
-    sm90_e4m3_d256_tensor: hopper, E4m3, Tensor, FP8_256.softmax(Trailing, Widened);
+    sm90_e4m3_d256_tensor: hopper, E4m3, Tensor, streamlined(FP8_256);
 
     sm80_bf16_d64_vector: ampere, Bf16, Vector, AMPERE_64;
     sm80_bf16_d64_tensor: ampere, Bf16, Tensor, AMPERE_64.softmax(Frozen, Product);

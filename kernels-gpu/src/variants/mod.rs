@@ -97,6 +97,8 @@ pub enum Role {
     Auto,
     /// `auto`, for a dense batch of long sequences without a window.
     Long,
+    /// `auto`, for a dense batch of short sequences.
+    Short,
     /// The ablation: it has the tiles of the `vector` kernel.
     Ablation,
     /// The tuning sweep.

@@ -7,7 +7,7 @@ use crate::tile::{Extent, Storage};
 pub enum Reference {
     /// It is each row's running maximum.
     Exact,
-    /// It moves only when a logit exceeds it by more than 2^8, or in e4m3 by 2^2.8.
+    /// It moves only when a logit exceeds it by more than 2^8, or in e4m3 by 2^3.8.
     Lazy,
     /// Lazy in the blocks on a mask's edge, which include each row's first. Other blocks do not look for a maximum at
     /// all, so the weights need bf16's range.
@@ -60,6 +60,9 @@ pub struct Variant {
     pub query_stages: u32,
     /// Whether Hopper's warpgroups take turns on the tensor cores.
     pub takes_turns: bool,
+    /// Whether Hopper's plain blocks of keys have a loop of their own, which asks no questions. It needs a reference that looks
+    /// for no maximum there, and pays where a kernel is short of issue slots.
+    pub has_plain_loop: bool,
 
     pub reference: Reference,
     pub row_sum: RowSum,

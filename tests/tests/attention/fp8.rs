@@ -41,9 +41,16 @@ pub fn add(suite: &mut Suite, config: Config) {
         let strategy = move |longest| in_e4m3(any_case(longest), has_queries);
         suite.add(&format!("fp8::sweep_{shard}"), move |device| sweep(device, config, shard, strategy, check));
     }
+    if config.arch == Arch::Sm90 && config.is_auto() {
+        let strategy =
+            |longest| in_e4m3(any_case(longest).prop_map(|case| Case { head_dim: 128, value_dim: None, ..case }), true);
+        suite.add("fp8::sweep_of_short_tiles", move |device| sweep(device, config, SHARDS, strategy, check));
+    }
     if !has_queries {
         return;
     }
+    let strategy = |longest| in_e4m3(any_case(4 * longest), true);
+    suite.add_gpu("fp8::sweep_of_stretches", move |device| sweep(device, config, SHARDS, strategy, check));
     suite.add("fp8::long_sums_keep_growing", move |device| long_sums_keep_growing(device, config));
     suite.add("fp8::a_peak_does_not_flush_the_rest", move |device| a_peak_does_not_flush_the_rest(device, config));
     suite.add("fp8::a_nan_is_not_saturated", move |device| a_nan_is_not_saturated(device, config));
@@ -144,15 +151,19 @@ fn relative_error(call: &Fp8Call, wanted: f32) -> Result<f32> {
 }
 
 /// Equal values under weights of all sizes. With one level of accumulation the output is short by a third or more.
+/// Only at a million keys would the second level stop growing too, if it dropped what its rounding leaves out.
 fn long_sums_keep_growing(device: &Device, config: Config) -> Result<()> {
-    let keys = if device.is_emulator() || is_light() { 20_000 } else { 131_072 };
-    let dims = if device.is_emulator() { &[64][..] } else { &[64, 128, 256] };
-    each(dims, |&head_dim| {
+    let sizes: &[(usize, usize, f32)] = match (device.is_emulator(), is_light()) {
+        (true, _) => &[(64, 20_000, 0.03)],
+        (false, true) => &[(64, 20_000, 0.03), (128, 20_000, 0.03), (256, 20_000, 0.03)],
+        (false, false) => &[(64, 1 << 17, 0.03), (128, 1 << 17, 0.03), (256, 1 << 17, 0.03), (64, 1 << 20, 0.0625)],
+    };
+    each(sizes, |&(head_dim, keys, bound)| {
         let case = Case { fp8: Some(Fp8::UNSCALED), head_dim, ..Case::new(3, keys) };
         let (mut call, [q, k, v]) = (Fp8Call::new(device, config, &case)?, case.numbers());
         call.store([q, k, vec![1.375; v.len()]])?;
         let error = relative_error(&call, 1.375)?;
-        ensure!(error < 0.03, "the output is off by {error} at head dim {head_dim}");
+        ensure!(error < bound, "the output is off by {error} at head dim {head_dim} and {keys} keys");
         Ok(())
     })
 }

@@ -17,7 +17,7 @@ pub fn add(suite: &mut Suite, config: Config) {
         Softmax::Vector => &[Role::Vector],
         Softmax::Tensor => &[Role::Tensor],
         Softmax::TensorFull => &[Role::TensorFull],
-        _ => &[Role::Auto, Role::Long],
+        _ => &[Role::Auto, Role::Long, Role::Short],
     };
     for kernel in lab::kernels().filter(|kernel| kernel.arch() == config.arch && roles.contains(&kernel.role())) {
         suite.add(&format!("kernel::{}", kernel.name()), move |device| runs(device, config, kernel));

@@ -8,11 +8,13 @@ use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use crate::forward::{finish::finish, kept, redo::redo};
 use crate::mask::Mask;
 use crate::params::Forward;
-use crate::schedule::{KeptRows, queue::Receiver};
-use crate::softmax::{Reserve, Softmax, Weighted};
-use crate::tile::{Accumulator, Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup};
+use crate::schedule::KeptRows;
+use crate::schedule::queue::{Job, Receiver};
+use crate::softmax::{Correction, Reserve, Scoring, Softmax, Weighted};
+use crate::tile::{Accumulator, Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup, uniform};
 use crate::variants::{Config, RowSum};
 use core::marker::PhantomData;
+use core::ops::Range;
 
 type Scores<C> = Accumulator<<C as Config>::Keys>;
 type Weights<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
@@ -23,11 +25,19 @@ struct Queries<C: Config> {
     held: Operand<C::Element, C::HeadDim>,
 }
 
-/// A tile that lacks only the product of its last weights with their values.
-struct Ending<C: Config> {
+/// A tile after some blocks of keys. It lacks the product of the last one's weights with their values.
+struct Progress<C: Config> {
     softmax: Softmax<C>,
     weights: Weights<C>,
     weighted: Weighted<C>,
+}
+
+/// What all of a tile's steps share.
+struct Task<'a, C: Config> {
+    q: &'a Queries<C>,
+    blocks: Range<u32>,
+    mask: Mask,
+    scoring: Scoring,
 }
 
 /// One thread of an attending warpgroup. The whole warpgroup calls each method together, converged, under the
@@ -68,7 +78,7 @@ impl<'a, C: Config> Attender<'a, C> {
         let mut q = self.queries(self.q.wait());
         let mut scores = self.start_scores(&q, self.k.wait()).wait::<0>();
         loop {
-            let Ending { softmax, weights, weighted } = self.attend(&q, scores);
+            let Progress { softmax, weights, weighted } = self.attend(&q, scores);
 
             // After the last tile the scores are of stale stages, and dropped: ptxas serialises a conditional wgmma.
             let more = self.jobs.has_job(1);
@@ -94,52 +104,73 @@ impl<'a, C: Config> Attender<'a, C> {
 
     /// Runs the current tile over its keys, given the scores of the first block that it visits.
     #[inline]
-    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> Ending<C> {
-        let job = self.jobs.job();
-        let scoring = &self.params.scoring_of::<C::Element>(&job.tile);
-        let mask = Mask::new(&self.params.band, self.rows());
-        let (mut softmax, mut weighted) = (Softmax::<C>::new(), Weighted::<C>::zero());
-        let params = self.params;
-        let kept = |block: u32| kept::<C, C::Keys>(params, mask.rows, block * C::Keys::N as u32);
-        let mut block = job.blocks.end - 1;
+    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> Progress<C> {
+        let Job { tile, blocks } = self.jobs.job();
+        let (scoring, mask) = (self.params.scoring_of::<C::Element>(&tile), Mask::new(&self.params.band, self.rows()));
+        let (mut softmax, mut block) = (Softmax::<C>::new(), blocks.end - 1);
 
         self.k.release();
-        self.q.release_if(C::VARIANT.holds_queries || block == job.blocks.start);
-        softmax.follow(&mut scores, block * C::Keys::N as u32, &mask, scoring, false);
-        softmax.weigh(&mut scores, scoring, kept(block));
-        let mut weights = softmax.narrow(&scores);
-        while block > job.blocks.start {
+        self.q.release_if(C::VARIANT.holds_queries || block == blocks.start);
+        softmax.follow(&mut scores, block * C::Keys::N as u32, &mask, &scoring, false);
+        softmax.weigh(&mut scores, &scoring, kept::<C, C::Keys>(self.params, mask.rows, block * C::Keys::N as u32));
+        let mut progress = Progress { weights: softmax.narrow(&scores), softmax, weighted: Weighted::zero() };
+
+        let (task, plain) = (&Task { q, blocks, mask, scoring }, self.plain_blocks(&scoring));
+        while block > task.blocks.start {
+            if C::VARIANT.has_plain_loop && block <= plain.end {
+                let lowest = plain.start.max(task.blocks.start + 1).max(Reserve::<C>::stretch_of(block));
+                while block > lowest {
+                    block -= 1;
+                    progress = self.step::<true>(task, progress, block);
+                }
+            }
             block -= 1;
-            let k = self.k.wait();
-            let (scores, sum) = self.group.in_turn(|| (self.start_scores(q, k), self.start_values(weighted, &weights)));
-
-            let mut scores = scores.wait::<1>();
-            self.k.release();
-            if !C::VARIANT.holds_queries {
-                self.q.release_if(block == job.blocks.start);
-            }
-            let settles = Reserve::<C>::is_due(block);
-            let mut correction = softmax.follow(&mut scores, block * C::Keys::N as u32, &mask, scoring, settles);
-            // Always true, but ptxas cannot tell. Without this branch, or the one in `trail`, it moves the
-            // exponentials below the next wait.
-            if Softmax::<C>::TRAILS || self.params.box_keys > 0 {
-                softmax.weigh(&mut scores, scoring, kept(block));
-                correction = softmax.trail(&mut scores, correction);
-            }
-
-            weighted = sum.wait::<0>();
-            self.v.release();
-            weights = softmax.narrow(&scores);
-            weighted.correct(correction);
-            if settles {
-                Layout::<C>::reserve().settle(
-                    &mut weighted,
-                    &mut softmax,
-                    Reserve::<C>::is_used(block + 1..job.blocks.end),
-                );
-            }
+            progress = self.step::<false>(task, progress, block);
         }
-        Ending { softmax, weights, weighted }
+        progress
+    }
+
+    /// Takes one turn, and weighs a block. A `PLAIN` one is among [`Self::plain_blocks`], and neither ends the tile nor starts a stretch.
+    #[inline(always)]
+    unsafe fn step<const PLAIN: bool>(&mut self, task: &Task<C>, progress: Progress<C>, block: u32) -> Progress<C> {
+        let (Progress { mut softmax, weights, weighted }, Task { q, blocks, mask, scoring }) = (progress, task);
+        let (k, start) = (self.k.wait(), block * C::Keys::N as u32);
+        let (scores, sum) = self.group.in_turn(|| (self.start_scores(q, k), self.start_values(weighted, &weights)));
+
+        let mut scores = scores.wait::<1>();
+        self.k.release();
+        if !PLAIN && !C::VARIANT.holds_queries {
+            self.q.release_if(block == blocks.start);
+        }
+        let settles = !PLAIN && Reserve::<C>::is_due(block);
+        let mut correction =
+            if PLAIN { Correction::NONE } else { softmax.follow(&mut scores, start, mask, scoring, settles) };
+        // Always true, but ptxas cannot tell. Without this branch, or the one in `trail`, it moves the
+        // exponentials below the next wait.
+        if Softmax::<C>::TRAILS || self.params.box_keys > 0 {
+            softmax.weigh(&mut scores, scoring, kept::<C, C::Keys>(self.params, mask.rows, start));
+            correction = softmax.trail(&mut scores, correction);
+        }
+
+        let mut weighted = sum.wait::<0>();
+        self.v.release();
+        let weights = softmax.narrow_and_trail(scores, &mut weighted);
+        weighted.correct(correction);
+        if settles {
+            Layout::<C>::reserve().settle(&mut weighted, &mut softmax, Reserve::<C>::is_used(block + 1..blocks.end));
+        }
+        Progress { softmax, weights, weighted }
+    }
+
+    /// The blocks in which no warp of the group masks or alters a score.
+    #[inline]
+    unsafe fn plain_blocks(&self, scoring: &Scoring) -> Range<u32> {
+        if !C::VARIANT.has_plain_loop {
+            return 0..0;
+        }
+        let rows = KeptRows { first: self.first_row / 64 * 64, ..self.rows() }.load();
+        let inner = self.params.band.inner_blocks(&rows, 64, C::Keys::N as u32);
+        uniform(inner.start)..uniform(if scoring.alters() { 0 } else { inner.end })
     }
 
     #[inline]
