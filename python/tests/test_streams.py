@@ -20,6 +20,8 @@ def captured(function):
     torch.cuda.current_stream().wait_stream(stream)
     with torch.cuda.graph(graph):
         results = function()
+    # PyTorch resets the graph's seed on the capturing stream, which could otherwise happen after a replay has set it.
+    torch.cuda.synchronize()
     return graph, results
 
 

@@ -128,7 +128,10 @@ fn scalar() -> Case {
         };
         let fused = |operands: [f32; 3]| {
             let [a, b, c] = operands.map(|x| bf16::from_f32(x).to_f32());
-            let sum = a.mul_add(b, c);
+            // However small, an addend breaks a tie. This one survives the rounding to f32.
+            let least = (a * b).abs() / (1 << 20) as f32;
+            let sum =
+                a.mul_add(b, if c != 0.0 && c.abs() < least && least.is_finite() { least.copysign(c) } else { c });
             if sum.is_nan() { 0x7fff } else { bf16::from_f32(sum).to_bits() }
         };
         let flush = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
