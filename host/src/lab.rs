@@ -62,12 +62,20 @@ impl Kernel {
         self.0.variant
     }
 
-    /// Whether the two differ in their softmax alone, when they run without pages.
+    /// Whether the two have the same tiles and take turns alike, so that their softmax is what sets them apart.
     pub fn has_tiles_of(self, other: Self) -> bool {
-        let Variant { reference, row_sum, polynomial, tensor_scale, tensor_rescale, reads_pages, .. } = other.variant();
-        let same_softmax =
-            Variant { reference, row_sum, polynomial, tensor_scale, tensor_rescale, reads_pages, ..self.variant() };
-        (self.arch(), self.dtype(), same_softmax) == (other.arch(), other.dtype(), other.variant())
+        let tiles = |kernel: Self| {
+            let Variant { head_dim, value_dim, keys, warps, fragments, holds_queries, drops, takes_turns, .. } =
+                kernel.variant();
+            (
+                kernel.arch(),
+                kernel.dtype(),
+                [head_dim, value_dim, keys, fragments],
+                warps,
+                [holds_queries, drops, takes_turns],
+            )
+        };
+        tiles(self) == tiles(other)
     }
 
     /// Whether scores or outputs pass through tf32.
@@ -119,4 +127,17 @@ pub fn redone_rows(device: &Device, call: Attention) -> Result<usize> {
     // reading or dropping them is ordered after the device's stream.
     unsafe { device.engine().forward(&call, Workspace::new(counters.as_raw().address(), bytes), device.stream()) }?;
     Ok(counters.to_vec::<f32>()?[1].to_bits() as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ablation_sets_each_tensor_kernel_of_hopper_beside_a_vector_one() {
+        for tensor in kernels().filter(|kernel| (kernel.arch(), kernel.role()) == (Arch::Sm90, Role::Tensor)) {
+            let twins = kernels().filter(|kernel| kernel.role() == Role::Vector && kernel.has_tiles_of(tensor));
+            assert_eq!(twins.count(), 1, "{}", tensor.name());
+        }
+    }
 }
