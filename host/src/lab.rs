@@ -62,20 +62,12 @@ impl Kernel {
         self.0.variant
     }
 
-    /// Whether the two have the same tiles and take turns alike, so that their softmax is what sets them apart.
+    /// Whether the two differ in their softmax alone, when they run without pages.
     pub fn has_tiles_of(self, other: Self) -> bool {
-        let tiles = |kernel: Self| {
-            let Variant { head_dim, value_dim, keys, warps, fragments, holds_queries, drops, takes_turns, .. } =
-                kernel.variant();
-            (
-                kernel.arch(),
-                kernel.dtype(),
-                [head_dim, value_dim, keys, fragments],
-                warps,
-                [holds_queries, drops, takes_turns],
-            )
-        };
-        tiles(self) == tiles(other)
+        let Variant { reference, row_sum, polynomial, tensor_scale, tensor_rescale, reads_pages, .. } = other.variant();
+        let same_softmax =
+            Variant { reference, row_sum, polynomial, tensor_scale, tensor_rescale, reads_pages, ..self.variant() };
+        (self.arch(), self.dtype(), same_softmax) == (other.arch(), other.dtype(), other.variant())
     }
 
     /// Whether scores or outputs pass through tf32.
