@@ -62,11 +62,21 @@ impl Kernel {
         self.0.variant
     }
 
-    /// Whether the two differ in their softmax alone, when they run without pages.
+    /// Whether the two differ only in their softmax and its loop, when they run without pages.
     pub fn has_tiles_of(self, other: Self) -> bool {
-        let Variant { reference, row_sum, polynomial, tensor_scale, tensor_rescale, reads_pages, .. } = other.variant();
-        let same_softmax =
-            Variant { reference, row_sum, polynomial, tensor_scale, tensor_rescale, reads_pages, ..self.variant() };
+        let Variant {
+            reference, row_sum, polynomial, tensor_scale, tensor_rescale, has_plain_loop, reads_pages, ..
+        } = other.variant();
+        let same_softmax = Variant {
+            reference,
+            row_sum,
+            polynomial,
+            tensor_scale,
+            tensor_rescale,
+            has_plain_loop,
+            reads_pages,
+            ..self.variant()
+        };
         (self.arch(), self.dtype(), same_softmax) == (other.arch(), other.dtype(), other.variant())
     }
 
