@@ -9,6 +9,7 @@ mod kernels;
 mod launching;
 mod packed;
 mod partial;
+mod stored_output;
 mod sweeps;
 
 use ferroflash_tests::{Config, Suite};
@@ -20,7 +21,9 @@ pub use launching::add as add_launching;
 pub fn add(suite: &mut Suite, config: Config) {
     edge_cases::add(suite, config);
     if config.is_auto() {
-        for add in [kernels::add, features::add, packed::add, partial::add, dropout::add, sweeps::add] {
+        for add in
+            [kernels::add, features::add, packed::add, partial::add, dropout::add, stored_output::add, sweeps::add]
+        {
             add(suite, config);
         }
     }
