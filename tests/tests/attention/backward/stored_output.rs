@@ -3,17 +3,16 @@
 //! The error is the stored output's rounding, which enters through `dO . O`. So these gradients must match those that
 //! f64 gives from that output, to within their own rounding.
 
-use super::call::Training;
+use super::{call::Training, judge::reference_of};
 use crate::{
     case::{Case, Layout, Values},
     check::each,
-    judge::reference,
 };
 use anyhow::{Context, Result, ensure};
 use ferroflash::{
     DType, Device,
     half::f16,
-    reference::{Array, Gradient, GradientRow, Row, Upstream},
+    reference::{Array, Gradient, GradientRow, Row},
 };
 use ferroflash_tests::{Config, Suite};
 
@@ -62,22 +61,20 @@ fn cases() -> [Case; 3] {
 fn check(device: &Device, config: Config, case: &Case) -> Result<()> {
     let training = Training::<f16>::new(device, config, case)?;
     let ([_, dk, _], dsinks) = training.run_unjudged()?;
-    let (call, outputs) = (&training.call, training.call.outputs()?);
-    call.judge(&outputs).context("forward")?;
+    let outputs = training.call.outputs()?;
+    training.call.judge(&outputs).context("forward")?;
 
     // The passes correct the stored LSE, so the exact one stands in for it.
-    let reference = reference(case, &call.extras, call.values())?.options(case.options());
-    let mut lse = outputs.1.clone();
-    for expected in reference.compute()?.rows() {
-        lse[expected.row.head * case.seqlen_q + expected.row.query] = expected.lse as f32;
-    }
-    let shape = case.shapes()[3];
-    let array = |values| Array::new::<f16>(values, case.axes(&shape));
-    let upstream = Upstream::new(array(&training.dout.1)?).trusting(array(&outputs.0)?, &lse);
-    let expected = reference.backward(if case.dlse { upstream.dlse(&training.dlse.1) } else { upstream })?;
+    let (reference, upstream) = reference_of(&training)?;
+    let lse: Vec<_> = reference.compute()?.rows().iter().map(|row| row.lse as f32).collect();
+    let out = Array::new(&outputs.0, case.axes(&case.shapes()[3]))?;
+    let expected = reference.backward(upstream.trusting(out, &lse))?;
 
     // dK is rounded, and so are the gradients of the scores in it. The sinks' gradient is f32 throughout.
-    let of_key = |row: Row, i: usize| dk[(row.query * case.kv_heads + row.head) * case.head_dim + i].to_f64();
+    let of_key = |row: Row, i: usize| {
+        let token = row.batch * case.seqlen_k + row.query;
+        dk[(token * case.kv_heads + row.head) * case.head_dim + i].to_f64()
+    };
     expect_near(expected.rows(Gradient::Dk), of_key, f16::EPSILON.to_f64()).context("dk")?;
     expect_near(expected.rows(Gradient::Dsinks), |row, _| dsinks[row.head].into(), 1e-5).context("dsinks")
 }
