@@ -15,6 +15,10 @@ const HEADER_WORDS: usize = 1 + MOST_PASSES;
 const HEADER_BYTES: u64 = 4 * HEADER_WORDS as u64;
 const MOST_PASSES: usize = 3;
 
+/// Up to so many rows, the pass over queries runs twice, so that dQ too gets the refined deltas. The stored output's rounding
+/// can be most of one row's gradient, and in so few rows the accuracy rule does not allow for that.
+const FEW_ROWS: u32 = 64;
+
 /// How a backward pass will run.
 #[derive(Clone, Copy, Debug)]
 pub struct BackwardPlan {
@@ -30,6 +34,7 @@ struct Pass {
     schedule: Schedule,
     grid: u32,
     draws: bool,
+    refines_deltas: bool,
 }
 
 impl BackwardPlan {
@@ -107,8 +112,12 @@ impl BackwardPlan {
         queue.zero(workspace, HEADER_WORDS)?;
         let write_notes = &rows::KERNELS[usize::from(problem.dtype == DType::Bf16)];
         queue.launch(write_notes, self.count_rows().div_ceil(rows::BLOCK_ROWS), &of_rows)?;
-        for (index, pass) in (1..).zip(self.passes.iter().flatten()) {
-            pass.launch(problem, gradients, (&forward, &of_rows), workspace + 4 * index, queue)?;
+        let has_few_rows = self.count_rows() <= FEW_ROWS && gradients.has_all_keys && !problem.batch_invariant;
+        let rehearsal =
+            self.passes[0].filter(|_| has_few_rows).map(|dq| Pass { draws: false, refines_deltas: true, ..dq });
+        let counted = (1..).zip(self.passes.iter().flatten()).map(|(word, pass)| (pass, workspace + 4 * word));
+        for (pass, counter) in rehearsal.iter().map(|pass| (pass, 0)).chain(counted) {
+            pass.launch(problem, gradients, (&forward, &of_rows), counter, queue)?;
         }
         queue.launch(&rows::KERNELS[2], if gradients.dsinks == 0 { 0 } else { heads }, &of_rows)
     }
@@ -136,6 +145,9 @@ impl Pass {
             schedule: Schedule { tail_columns, ascends: owns_keys.into(), ..schedule },
             grid: schedule.tiles().min(seats),
             draws: is_uneven(problem) && schedule.tiles() > seats,
+            // Under dropout the output's rounding can be all there is to a dominant key's dK, and a sink's gradient is
+            // one sum of deltas. Other calls are spared the time.
+            refines_deltas: problem.dropout.is_some() || problem.sinks != 0,
         })
     }
 
@@ -169,6 +181,8 @@ impl Pass {
             dims: [forward.head_dim, forward.value_dim],
             heads: if owns_keys { forward.schedule.group } else { 1 },
             has_all_keys: gradients.has_all_keys.into(),
+            refines_deltas: self.refines_deltas.into(),
+            dlse: rows.dlse,
         };
         if self.kernel.kernel.family == Family::Sm90 {
             let sides = [(own, 64), (streamed, self.kernel.pass.block as u32)];

@@ -15,6 +15,7 @@ pub mod ampere;
 mod gradients;
 pub mod hopper;
 pub mod notes;
+mod refine;
 pub mod rows;
 mod step;
 
@@ -46,6 +47,11 @@ pub struct Params {
     pub heads: u32,
     /// 1 if these are all the keys of the softmax, so that the probabilities can be made to sum to 1.
     pub has_all_keys: u32,
+    /// 1 if, given all the keys, the pass over queries is to take `dO . O` anew as the mean of dP under P. The later
+    /// launches are then free of the stored output's rounding.
+    pub refines_deltas: u32,
+    /// The LSE's gradient. Its address is 0 if there is none.
+    pub dlse: Tensor,
 }
 
 /// What a pass computes.

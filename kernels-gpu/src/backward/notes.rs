@@ -1,7 +1,7 @@
 //! What the passes need to know of each query: in the workspace, and for a streamed block in shared memory.
 
 use crate::arch;
-use crate::params::Tensor;
+use crate::params::{Scoring, Tensor};
 use crate::schedule::Tile;
 use crate::tile::{Extent, column};
 
@@ -15,6 +15,7 @@ pub(crate) fn is_extreme(lse: f32) -> bool {
 }
 
 /// [`rows`](super::rows) writes it, and the pass over queries refines it for the passes over keys.
+#[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Note {
     /// Minus the LSE in powers of two, `rest` included. It is -inf where the LSE is, so that every probability is 0.
@@ -55,6 +56,15 @@ impl Note {
             notes.row(sequence.batch, sequence.first_key + token, head) + BYTES * skip as u64,
             token + skip < sequence.keys,
         )
+    }
+
+    /// The probability of its head's sink.
+    ///
+    /// # Safety
+    /// The sinks, if any, are readable.
+    #[inline]
+    pub(crate) unsafe fn sink_probability(&self, scoring: &Scoring, head: u32) -> f32 {
+        scoring.sink_probability(head, self.lse) * arch::exp2(-self.rest)
     }
 
     /// # Safety

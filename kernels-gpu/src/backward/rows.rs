@@ -99,7 +99,7 @@ unsafe fn sum_sinks(params: &Params, _: u64) {
     while row < params.batch * params.tokens {
         let (batch, token) = divide(row, params.tokens);
         let note = Note::load(params.notes.row(batch, token, head), true);
-        sum = arch::fma(params.scoring.sink_probability(head, note.lse) * arch::exp2(-note.rest), -note.delta, sum);
+        sum = arch::fma(note.sink_probability(&params.scoring, head), -note.delta, sum);
         row += THREADS;
     }
     arch::sync_warp();

@@ -1,12 +1,13 @@
 //! The arithmetic between a pass's products: from dot products to probabilities, and on to the scores' gradients.
 
 use super::notes::{BlockNotes, Field, Note, is_extreme};
+use super::refine::RowSums;
 use super::{Config, Params};
 use crate::arch;
 use crate::dropout::Kept;
 use crate::mask::Mask;
 use crate::schedule::{KeptRows, Rows};
-use crate::tile::{Accumulator, Extent, Operand, across_row, column, uniform};
+use crate::tile::{Accumulator, Extent, N, Operand, uniform};
 use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 
@@ -37,10 +38,10 @@ pub struct Fragment<'a, C> {
     params: &'a Params,
     pub mask: Mask,
     is_plain: bool,
-    /// If the rows are queries: their shifts and deltas, and this lane's share of the sum of their probabilities.
+    /// If the rows are queries: their shifts, deltas and sums.
     shifts: [f32; 2],
     deltas: [f32; 2],
-    sums: [f32; 2],
+    sums: RowSums,
     config: PhantomData<C>,
 }
 
@@ -57,7 +58,7 @@ impl<'a, C: Config> Fragment<'a, C> {
             is_plain,
             shifts,
             deltas,
-            sums: [0.0; 2],
+            sums: RowSums::default(),
             config: PhantomData,
         }
     }
@@ -83,6 +84,9 @@ impl<'a, C: Config> Fragment<'a, C> {
     #[inline(always)]
     pub unsafe fn differentiate(&mut self, mut p: Scores<C>, mut dp: Scores<C>, block: Block) -> [Weights<C>; 2] {
         if self.is_plain {
+            if !Self::OWNS_KEYS && self.params.refines_deltas != 0 {
+                self.sums.add_gradients(p, dp);
+            }
             self.subtract_deltas(&mut dp, block);
             return [self.weigh(dp, p), p.narrow()];
         }
@@ -97,8 +101,20 @@ impl<'a, C: Config> Fragment<'a, C> {
             };
             kept.apply(&mut dp, dropout.gain);
         }
-        self.subtract_deltas(&mut dp, block);
-        self.probabilities(&mut p, &mut dp, block);
+        let is_extreme = uniform(arch::load_global(self.params.is_extreme)) != 0;
+        if Self::OWNS_KEYS {
+            self.probabilities(&mut p, &mut dp, block, is_extreme);
+        } else {
+            // The sums need dP as it came, and there are registers for a copy of only a part.
+            for index in 0..C::Block::N / 16 {
+                let (mut p_part, mut dp_part) = (p.part::<N<16>>(index), dp.part::<N<16>>(index));
+                let part = Block { start: block.start + 16 * index as u32, ..block };
+                self.probabilities(&mut p_part, &mut dp_part, part, is_extreme);
+                self.sums.add_gradients(p_part, dp.part(index));
+                p.set_part(index, p_part);
+                dp.set_part(index, dp_part);
+            }
+        }
         let ds = self.weigh(dp, p);
         if C::PASS.weighs() && dropout.is_on() {
             kept.apply(&mut p, dropout.gain);
@@ -107,7 +123,7 @@ impl<'a, C: Config> Fragment<'a, C> {
     }
 
     #[inline]
-    unsafe fn subtract_deltas(&self, gradients: &mut Scores<C>, block: Block) {
+    unsafe fn subtract_deltas<W: Extent>(&self, gradients: &mut Accumulator<W>, block: Block) {
         if C::PASS.differentiates() {
             self.update(gradients, block, Field::Delta, |gradient, delta| gradient - delta);
         }
@@ -117,20 +133,26 @@ impl<'a, C: Config> Fragment<'a, C> {
     #[inline]
     fn weigh(&mut self, mut gradients: Scores<C>, mut p: Scores<C>) -> Weights<C> {
         if !Self::OWNS_KEYS {
-            let sums = p.reduce(|a, b| a + b);
-            self.sums = [0, 1].map(|row| self.sums[row] + sums[row]);
+            self.sums.add_probabilities(&p);
         }
         gradients.update(|gradient, row, offset| gradient * *p.entry_mut(row, offset));
         gradients.narrow()
     }
 
-    /// The way from dot products to probabilities that serves every option.
+    /// The way from dot products to probabilities that serves every option. It leaves the factor that dS has beside P.
     #[inline(always)]
-    unsafe fn probabilities(&self, dots: &mut Scores<C>, gradients: &mut Scores<C>, block: Block) {
+    unsafe fn probabilities<W: Extent>(
+        &self,
+        dots: &mut Accumulator<W>,
+        gradients: &mut Accumulator<W>,
+        block: Block,
+        any_is_extreme: bool,
+    ) {
         let scoring = &self.params.scoring;
+        self.subtract_deltas(gradients, block);
         scoring.differentiate(dots, gradients, self.mask.rows, |rows| self.head(rows, block), block.start);
         self.mask.apply(dots, block.start, f32::NEG_INFINITY);
-        if uniform(arch::load_global(self.params.is_extreme)) != 0 {
+        if any_is_extreme {
             // Rounded as in the forward pass, a huge logit cancels its own LSE. Other queries keep their bits.
             let per_unit = arch::reciprocal(scoring.unit);
             self.update(dots, block, Field::Lse, |score, lse| {
@@ -149,7 +171,13 @@ impl<'a, C: Config> Fragment<'a, C> {
 
     /// Replaces each entry by `f(entry, a field of its query's note)`.
     #[inline]
-    unsafe fn update(&self, entries: &mut Scores<C>, block: Block, field: Field, f: impl Fn(f32, f32) -> f32) {
+    unsafe fn update<W: Extent>(
+        &self,
+        entries: &mut Accumulator<W>,
+        block: Block,
+        field: Field,
+        f: impl Fn(f32, f32) -> f32,
+    ) {
         if !Self::OWNS_KEYS {
             let own = match field {
                 Field::Shift => self.shifts,
@@ -158,8 +186,8 @@ impl<'a, C: Config> Fragment<'a, C> {
             };
             return entries.update(|entry, row, _| f(entry, own[row]));
         }
-        for pair in 0..C::Block::N / 16 {
-            let notes = block.notes.load::<C::Block>(field, pair);
+        for pair in 0..W::N / 16 {
+            let notes = block.notes.load::<W>(field, pair);
             for i in 0..8 {
                 let entry = &mut entries.fragments_mut()[2 * pair + i / 4][i % 4];
                 *entry = f(*entry, notes[i / 4 * 2 + i % 2]);
@@ -168,26 +196,11 @@ impl<'a, C: Config> Fragment<'a, C> {
     }
 
     /// Ends the tile, and returns the factor on each row of its gradients.
-    ///
-    /// The forward pass may take the LSE from rounded weights, which is too coarse for the gradient of a dominant key.
-    /// So rows of queries divide by the sum of their probabilities, and note it for the passes over keys.
     #[inline]
     pub unsafe fn finish(&self, rows: &Rows) -> [f32; 2] {
-        let (params, mut factors) = (self.params, [1.0; 2]);
-        if Self::OWNS_KEYS || params.has_all_keys == 0 {
-            return factors;
+        if Self::OWNS_KEYS || self.params.has_all_keys == 0 {
+            return [1.0; 2];
         }
-        for row in 0..2 {
-            let query = rows.mine()[row];
-            let address = rows.tile.query_address(&params.notes, query);
-            let lse = Note::load(address, query.exists & params.scoring.has_sinks()).lse;
-            let sum = across_row(self.sums[row], |a, b| a + b) + params.scoring.sink_probability(query.head, lse);
-            let sum = if sum > 1e-30 { sum } else { 1.0 };
-            let (rest, wanted) = (arch::log2(sum), query.exists & (column() == 0));
-            arch::store_global(address, (self.shifts[row] - rest).to_bits(), wanted);
-            arch::store_global(address + 12, rest.to_bits(), wanted);
-            factors[row] = arch::reciprocal(sum);
-        }
-        factors
+        self.sums.refine_notes(self.params, rows, self.shifts)
     }
 }

@@ -5,16 +5,8 @@ use crate::judge::{FEWEST_ROWS, Outputs, REFERENCE_BUDGET, reference};
 use anyhow::{Result, ensure};
 use ferroflash::{
     Element,
-    reference::{Array, GradientComparison, Reference, Upstream},
+    reference::{Array, GradientComparison, Upstream},
 };
-
-/// The reference for the forward call, and the gradients that arrive at its results.
-pub fn reference_of<T: Element>(training: &Training<T>) -> Result<(Reference<'_>, Upstream<'_>)> {
-    let (call, case) = (&training.call, &training.call.case);
-    let reference = reference(case, &call.extras, call.values())?.options(case.options());
-    let upstream = Upstream::new(Array::new(&training.dout.1, case.axes(&case.shapes()[3]))?);
-    Ok((reference, if case.dlse { upstream.dlse(&training.dlse.1) } else { upstream }))
-}
 
 /// A large case is sampled, and trusts the forward pass's results.
 pub fn compare<T: Element>(
@@ -25,7 +17,11 @@ pub fn compare<T: Element>(
     let (call, ([dq, dk, dv], dsinks)) = (&training.call, gradients);
     let (case, shapes) = (&call.case, call.case.shapes());
     let array = |values, index: usize| Array::new::<T>(values, case.axes(&shapes[index]));
-    let (mut reference, mut upstream) = reference_of(training)?;
+    let mut reference = reference(case, &call.extras, call.values())?.options(case.options());
+    let mut upstream = Upstream::new(array(&training.dout.1, 3)?);
+    if case.dlse {
+        upstream = upstream.dlse(&training.dlse.1);
+    }
     let (sequences, dim) = (case.sequences(), case.head_dim.max(shapes[3][3]));
     let pairs: usize = sequences.iter().map(|[queries, keys]| queries.len() * keys.len() * case.heads).sum();
     if pairs * dim > REFERENCE_BUDGET {

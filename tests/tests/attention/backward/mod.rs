@@ -9,7 +9,7 @@ mod kernels;
 mod launching;
 mod packed;
 mod partial;
-mod stored_output;
+mod rounded_output;
 mod sweeps;
 
 use ferroflash_tests::{Config, Suite};
@@ -22,7 +22,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     edge_cases::add(suite, config);
     if config.is_auto() {
         for add in
-            [kernels::add, features::add, packed::add, partial::add, dropout::add, stored_output::add, sweeps::add]
+            [kernels::add, features::add, packed::add, partial::add, dropout::add, rounded_output::add, sweeps::add]
         {
             add(suite, config);
         }

@@ -1,0 +1,74 @@
+//! What the pass over queries learns of each row, with which it refines the row's note for the later launches.
+//!
+//! The forward pass leaves two roundings in a note. Its LSE may come from rounded weights, which is too coarse for the
+//! gradient of a dominant key; the sum of P corrects that. And `dO . O` has the stored output's rounding, which the
+//! mean of dP under P, the same number in exact arithmetic, has not.
+
+use super::Params;
+use super::notes::Note;
+use crate::arch;
+use crate::schedule::{Query, Rows};
+use crate::tile::{Accumulator, Extent, across_row, column};
+use core::hint::select_unpredictable;
+use core::mem::offset_of;
+
+/// This lane's share of the sums over the keys of its two rows.
+#[derive(Default)]
+pub struct RowSums {
+    p: [f32; 2],
+    p_dp: [f32; 2],
+}
+
+impl RowSums {
+    #[inline]
+    pub fn add_probabilities<W: Extent>(&mut self, p: &Accumulator<W>) {
+        let sums = p.reduce(|a, b| a + b);
+        self.p = [0, 1].map(|row| self.p[row] + sums[row]);
+    }
+
+    /// Needed only where [`Params::refines_deltas`].
+    #[inline]
+    pub fn add_gradients<W: Extent>(&mut self, mut p: Accumulator<W>, mut dp: Accumulator<W>) {
+        p.update(|p, row, offset| {
+            self.p_dp[row] = arch::fma(p, *dp.entry_mut(row, offset), self.p_dp[row]);
+            p
+        });
+    }
+
+    /// Rewrites the notes, whose `shifts` gave the probabilities. Returns the factors that make each row's sum 1.
+    ///
+    /// # Safety
+    /// The warp is converged, the sums are over all keys, and nothing else is using the rows' notes.
+    #[inline]
+    pub unsafe fn refine_notes(&self, params: &Params, rows: &Rows, shifts: [f32; 2]) -> [f32; 2] {
+        let mut factors = [1.0; 2];
+        for row in 0..2 {
+            let query = rows.mine()[row];
+            let (address, wanted) = (rows.tile.query_address(&params.notes, query), query.exists & (column() == 0));
+            let store = |field: usize, x: f32, wanted| arch::store_global(address + field as u64, x.to_bits(), wanted);
+            let note = Note::load(address, query.exists & params.scoring.has_sinks());
+            let sum = across_row(self.p[row], |a, b| a + b) + note.sink_probability(&params.scoring, query.head);
+            let sum = if sum > 1e-30 { sum } else { 1.0 };
+            let excess = arch::log2(sum);
+            store(offset_of!(Note, shift), shifts[row] - excess, wanted);
+            store(offset_of!(Note, rest), note.rest + excess, wanted);
+            factors[row] = arch::reciprocal(sum);
+            if params.refines_deltas != 0 {
+                let mean = across_row(self.p_dp[row], |a, b| a + b) * factors[row];
+                // A row without keys may be padding, whose dO may be NaN.
+                let has_keys = !params.band.span(&rows.tile, query.token).is_empty();
+                store(offset_of!(Note, delta), mean - dlse(params, rows, query), wanted & has_keys);
+            }
+        }
+        factors
+    }
+}
+
+/// The gradient of a query's LSE, or 0.
+#[inline]
+unsafe fn dlse(params: &Params, rows: &Rows, query: Query) -> f32 {
+    let exists = query.exists & (params.dlse.address != 0);
+    // The flag is a word that can always be read.
+    let address = select_unpredictable(exists, rows.tile.query_address(&params.dlse, query), params.is_extreme);
+    select_unpredictable(exists, f32::from_bits(arch::load_global(address)), 0.0)
+}
