@@ -62,22 +62,15 @@ impl Kernel {
         self.0.variant
     }
 
-    /// Whether the two differ only in their softmax and its loop, when they run without pages.
+    /// Whether the two have the same tiles and take turns alike, so that their softmax is what sets them apart.
     pub fn has_tiles_of(self, other: Self) -> bool {
-        let Variant {
-            reference, row_sum, polynomial, tensor_scale, tensor_rescale, has_plain_loop, reads_pages, ..
-        } = other.variant();
-        let same_softmax = Variant {
-            reference,
-            row_sum,
-            polynomial,
-            tensor_scale,
-            tensor_rescale,
-            has_plain_loop,
-            reads_pages,
-            ..self.variant()
+        let tiles = |kernel: Self| {
+            let Variant { head_dim, value_dim, keys, warps, fragments, holds_queries, drops, takes_turns, .. } =
+                kernel.variant();
+            let sizes = ([head_dim, value_dim, keys, fragments], warps);
+            (kernel.arch(), kernel.dtype(), sizes, [holds_queries, drops, takes_turns])
         };
-        (self.arch(), self.dtype(), same_softmax) == (other.arch(), other.dtype(), other.variant())
+        tiles(self) == tiles(other)
     }
 
     /// Whether scores or outputs pass through tf32.

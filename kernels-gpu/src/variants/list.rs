@@ -83,7 +83,7 @@ forward_kernels! {
     sm90_bf16_d256: hopper, Bf16, Auto, HOPPER_256.softmax(Frozen, Rounded);
 
     sm90_f16_d64_vector: hopper, F16, Vector, HOPPER_64;
-    sm90_f16_d64_tensor: hopper, F16, Tensor, HOPPER_64.softmax(Trailing, Widened);
+    sm90_f16_d64_tensor: hopper, F16, Tensor, Variant { stages: 2, ..HOPPER_64.softmax(Trailing, Widened) };
     sm90_f16_d64_full: hopper, F16, TensorFull, HOPPER_64.softmax(Exact, Widened);
     sm90_f16_d128_vector: hopper, F16, Vector, HOPPER_128;
     sm90_f16_d128_tensor: hopper, F16, Tensor, streamlined(HOPPER_128);
