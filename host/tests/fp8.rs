@@ -40,9 +40,11 @@ fn bad_calls_are_named() {
 
 #[test]
 fn short_sequences_get_smaller_tiles() {
-    for (length, kernel) in [(2047, "sm90_e4m3_d128_short"), (2048, "sm90_e4m3_d128_tensor")] {
-        let [narrow, wide] = [DType::E4m3, DType::Bf16].map(|dtype| view(dtype, &[16, length, 16, 128]));
-        assert_eq!(Engine::emulator().plan(&Forward::new(narrow, narrow, narrow, wide)).unwrap().kernel(), kernel);
+    for (dim, length, role) in [(64, 2047, "short"), (64, 2048, "tensor"), (128, 2047, "short"), (128, 2048, "tensor")]
+    {
+        let [narrow, wide] = [DType::E4m3, DType::Bf16].map(|dtype| view(dtype, &[16, length, 16, dim]));
+        let plan = Engine::emulator().plan(&Forward::new(narrow, narrow, narrow, wide)).unwrap();
+        assert_eq!(plan.kernel(), format!("sm90_e4m3_d{dim}_{role}"));
     }
 }
 

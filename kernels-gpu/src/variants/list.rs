@@ -33,6 +33,7 @@ const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, ..HOPP
 const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
 
 const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
+const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, takes_turns: false, ..FP8_64 };
 const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
 const FP8_128_SHORT: Variant =
     Variant { holds_queries: true, reads_pages: false, stages: 4, query_stages: 1, ..HOPPER_128 };
@@ -99,6 +100,7 @@ forward_kernels! {
 
     sm90_e4m3_d64_vector: hopper, E4m3, Vector, FP8_64;
     sm90_e4m3_d64_tensor: hopper, E4m3, Tensor, streamlined(FP8_64);
+    sm90_e4m3_d64_short: hopper, E4m3, Short, streamlined(FP8_64_SHORT);
     sm90_e4m3_d128_vector: hopper, E4m3, Vector, FP8_128;
     sm90_e4m3_d128_tensor: hopper, E4m3, Tensor, streamlined(FP8_128);
     sm90_e4m3_d128_short: hopper, E4m3, Short, streamlined(FP8_128_SHORT);
