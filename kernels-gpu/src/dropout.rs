@@ -1,12 +1,13 @@
 //! Dropout, from the counter-based generator Philox-2x32-10 (Salmon et al., 2011).
 //!
 //! Whether a weight is kept depends on the seed, the offset, the sequence, the head, the query and the key, and on
-//! nothing else. One call of the generator gives 16 bits to each weight of two queries by two keys, so a lane uses half
-//! of them whichever way its fragments lie.
+//! nothing else. One call of the generator gives 16 bits to each weight of two queries by two keys. Whichever way the
+//! fragments lie, two lanes hold those four weights, so they take half of the calls each.
 
 use crate::arch;
 use crate::schedule::Rows;
-use crate::tile::{Accumulator, Extent, column};
+use crate::tile::{Accumulator, Extent, column, lane};
+use core::hint::select_unpredictable;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,42 +35,41 @@ impl Dropout {
         self.state != 0
     }
 
-    /// Draws for the `heads` of this lane's two rows, and the columns from `start`, which is even. The rows are queries
-    /// and the columns keys, or the other way round if `TRANSPOSED`.
+    /// Draws for a query `head`, and the columns from `start`, which is even. The rows are queries and the columns keys,
+    /// or the other way round if `TRANSPOSED`.
     ///
     /// # Safety
-    /// The state is readable.
+    /// The warp is converged, the rows' tile holds one head, and the state is readable.
     #[inline]
-    pub(crate) unsafe fn draw<W: Extent, const TRANSPOSED: bool>(
-        &self,
-        rows: &Rows,
-        heads: [u32; 2],
-        start: u32,
-    ) -> Kept {
+    pub(crate) unsafe fn draw<W: Extent, const TRANSPOSED: bool>(&self, rows: &Rows, head: u32, start: u32) -> Kept {
         let [seed_low, seed_high, offset_low, offset_high] =
             [0, 4, 8, 12].map(|byte| arch::load_global(self.state + byte));
         let [a, b] = philox([offset_low, offset_high], seed_low);
-        let keys = heads.map(|head| philox([a ^ rows.tile.sequence.batch, b ^ head], seed_high)[0]);
-        let (tokens, mut kept) = (rows.mine().map(|query| query.token), 0u64);
+        let key = philox([a ^ rows.tile.sequence.batch, b ^ head], seed_high)[0];
+        // Of the two lanes, the one with even tokens draws for both rows 0, and the other for both rows 1.
+        let row = arch::anew(lane()) / 4;
+        let own = (rows.tile.token + rows.first + row + row % 2 * 8) / 2;
         // A real loop, which keeps the code small and takes few registers.
-        let mut j = arch::anew(W::N as u32 / 8);
+        let (mut j, mut drawn) = (arch::anew(W::N as u32 / 8), 0u64);
         while j > 0 {
-            j -= 1;
-            let pair = (start + 8 * j + column()) / 2;
-            for row in [1, 0] {
-                let (own, is_odd) = (tokens[row] / 2, tokens[row] % 2 == 1);
+            j -= 2;
+            let [low, high] = [j, j + 1].map(|j| {
+                let pair = (start + 8 * j + column()) / 2;
                 // The word is the query's, and its half the key's.
-                let [even, odd] = philox(if TRANSPOSED { [pair, own] } else { [own, pair] }, keys[row]);
-                let draws = if TRANSPOSED {
-                    [even, odd].map(|word| if is_odd { word >> 16 } else { word & 0xffff })
-                } else {
-                    let word = if is_odd { odd } else { even };
-                    [word & 0xffff, word >> 16]
-                };
-                kept = kept << 2 | ((draws[1] >= self.threshold) as u64) << 1 | (draws[0] >= self.threshold) as u64;
-            }
+                let [even, odd] = philox(if TRANSPOSED { [pair, own] } else { [own, pair] }, key);
+                let [a, b, c, d] =
+                    [even & 0xffff, even >> 16, odd & 0xffff, odd >> 16].map(|draw| (draw >= self.threshold) as u32);
+                if TRANSPOSED { a | c << 1 | b << 2 | d << 3 } else { a | b << 1 | c << 2 | d << 3 }
+            });
+            drawn = drawn << 8 | (high << 4 | low) as u64;
         }
-        Kept(kept)
+        let [low, high] = [drawn as u32, (drawn >> 32) as u32].map(|drawn| {
+            const EVEN_TOKEN: u32 = 0x3333_3333;
+            let other = arch::shuffle_xor(drawn, 4);
+            let [row_0, row_1] = select_unpredictable(row % 2 == 0, [drawn, other << 2], [other >> 2, drawn]);
+            row_0 & EVEN_TOKEN | row_1 & !EVEN_TOKEN
+        });
+        Kept((high as u64) << 32 | low as u64)
     }
 }
 

@@ -96,6 +96,10 @@ impl Tiles {
 /// As few heads in a tile as give the fewest tiles. Which rows share a warp can change their rounding, so for batch
 /// invariance it depends on the heads alone.
 fn pack(problem: &Problem, rows: usize) -> u32 {
+    // Dropout's draws are shared by adjacent rows, which must be adjacent tokens.
+    if problem.dropout.is_some() {
+        return 0;
+    }
     if problem.batch_invariant {
         return (problem.heads / problem.kv_heads).trailing_zeros().min(LARGEST_PACK);
     }

@@ -16,7 +16,8 @@ use core::mem::offset_of;
 #[derive(Default)]
 pub struct RowSums {
     p: [f32; 2],
-    p_dp: [f32; 2],
+    /// Of `P (dP - delta)`.
+    residuals: [f32; 2],
 }
 
 impl RowSums {
@@ -26,21 +27,21 @@ impl RowSums {
         self.p = [0, 1].map(|row| self.p[row] + sums[row]);
     }
 
-    /// Needed only where [`Params::refines_deltas`].
+    /// Takes P and `dP - delta`. It is needed only where [`Params::refines_deltas`].
     #[inline]
-    pub fn add_gradients<W: Extent>(&mut self, mut p: Accumulator<W>, mut dp: Accumulator<W>) {
+    pub fn add_residuals<W: Extent>(&mut self, mut p: Accumulator<W>, mut gradients: Accumulator<W>) {
         p.update(|p, row, offset| {
-            self.p_dp[row] = arch::fma(p, *dp.entry_mut(row, offset), self.p_dp[row]);
+            self.residuals[row] = arch::fma(p, *gradients.entry_mut(row, offset), self.residuals[row]);
             p
         });
     }
 
-    /// Rewrites the notes, whose `shifts` gave the probabilities. Returns the factors that make each row's sum 1.
+    /// Rewrites the notes, given the shifts and deltas that were used. Returns the factors that make each row's sum 1.
     ///
     /// # Safety
     /// The warp is converged, the sums are over all keys, and nothing else is using the rows' notes.
     #[inline]
-    pub unsafe fn refine_notes(&self, params: &Params, rows: &Rows, shifts: [f32; 2]) -> [f32; 2] {
+    pub unsafe fn refine_notes(&self, params: &Params, rows: &Rows, [shifts, deltas]: [[f32; 2]; 2]) -> [f32; 2] {
         let mut factors = [1.0; 2];
         for row in 0..2 {
             let query = rows.mine()[row];
@@ -54,7 +55,8 @@ impl RowSums {
             store(offset_of!(Note, rest), note.rest + excess, wanted);
             factors[row] = arch::reciprocal(sum);
             if params.refines_deltas != 0 {
-                let mean = across_row(self.p_dp[row], |a, b| a + b) * factors[row];
+                let mean =
+                    across_row(arch::fma(self.p[row], deltas[row], self.residuals[row]), |a, b| a + b) * factors[row];
                 // A row without keys may be padding, whose dO may be NaN.
                 let has_keys = !params.band.span(&rows.tile, query.token).is_empty();
                 store(offset_of!(Note, delta), mean - dlse(params, rows, query), wanted & has_keys);

@@ -83,39 +83,28 @@ impl<'a, C: Config> Fragment<'a, C> {
     /// probabilities that met the values.
     #[inline(always)]
     pub unsafe fn differentiate(&mut self, mut p: Scores<C>, mut dp: Scores<C>, block: Block) -> [Weights<C>; 2] {
+        let refines = !Self::OWNS_KEYS && self.params.refines_deltas != 0;
         if self.is_plain {
-            if !Self::OWNS_KEYS && self.params.refines_deltas != 0 {
-                self.sums.add_gradients(p, dp);
-            }
             self.subtract_deltas(&mut dp, block);
-            return [self.weigh(dp, p), p.narrow()];
+            return [self.weigh(dp, p, refines), p.narrow()];
         }
         let (dropout, mut kept) = (&self.params.dropout, Kept::ALL);
         if dropout.is_on() {
             let rows = &self.mask.rows.load();
-            let heads = [self.head(rows, block); 2];
             kept = if Self::OWNS_KEYS {
-                dropout.draw::<C::Block, true>(rows, heads, block.start)
+                dropout.draw::<C::Block, true>(rows, self.head(rows, block), block.start)
             } else {
-                dropout.draw::<C::Block, false>(rows, heads, block.start)
+                dropout.draw::<C::Block, false>(rows, self.head(rows, block), block.start)
             };
             kept.apply(&mut dp, dropout.gain);
         }
-        let is_extreme = uniform(arch::load_global(self.params.is_extreme)) != 0;
-        if Self::OWNS_KEYS {
-            self.probabilities(&mut p, &mut dp, block, is_extreme);
-        } else {
-            // The sums need dP as it came, and there are registers for a copy of only a part.
-            for index in 0..C::Block::N / 16 {
-                let (mut p_part, mut dp_part) = (p.part::<N<16>>(index), dp.part::<N<16>>(index));
-                let part = Block { start: block.start + 16 * index as u32, ..block };
-                self.probabilities(&mut p_part, &mut dp_part, part, is_extreme);
-                self.sums.add_gradients(p_part, dp.part(index));
-                p.set_part(index, p_part);
-                dp.set_part(index, dp_part);
-            }
+        self.subtract_deltas(&mut dp, block);
+        let is_capped = self.params.scoring.is_capped();
+        if refines && is_capped {
+            self.sum_residuals_first(&p, &dp, block);
         }
-        let ds = self.weigh(dp, p);
+        self.probabilities(&mut p, &mut dp, block);
+        let ds = self.weigh(dp, p, refines && !is_capped);
         if C::PASS.weighs() && dropout.is_on() {
             kept.apply(&mut p, dropout.gain);
         }
@@ -123,15 +112,19 @@ impl<'a, C: Config> Fragment<'a, C> {
     }
 
     #[inline]
-    unsafe fn subtract_deltas<W: Extent>(&self, gradients: &mut Accumulator<W>, block: Block) {
+    unsafe fn subtract_deltas(&self, gradients: &mut Scores<C>, block: Block) {
         if C::PASS.differentiates() {
             self.update(gradients, block, Field::Delta, |gradient, delta| gradient - delta);
         }
     }
 
-    /// Multiplies the gradients by the probabilities, which also join their sums.
+    /// Multiplies the gradients by the probabilities, which also join their sums. So do the products, if they
+    /// `are_residuals`.
     #[inline]
-    fn weigh(&mut self, mut gradients: Scores<C>, mut p: Scores<C>) -> Weights<C> {
+    fn weigh(&mut self, mut gradients: Scores<C>, mut p: Scores<C>, are_residuals: bool) -> Weights<C> {
+        if are_residuals {
+            self.sums.add_residuals(p, gradients);
+        }
         if !Self::OWNS_KEYS {
             self.sums.add_probabilities(&p);
         }
@@ -139,20 +132,24 @@ impl<'a, C: Config> Fragment<'a, C> {
         gradients.narrow()
     }
 
-    /// The way from dot products to probabilities that serves every option. It leaves the factor that dS has beside P.
+    /// Sums the residuals before a softcap's slope joins them. That takes the probabilities once more, in parts for
+    /// which there are registers.
     #[inline(always)]
-    unsafe fn probabilities<W: Extent>(
-        &self,
-        dots: &mut Accumulator<W>,
-        gradients: &mut Accumulator<W>,
-        block: Block,
-        any_is_extreme: bool,
-    ) {
+    unsafe fn sum_residuals_first(&mut self, dots: &Scores<C>, gradients: &Scores<C>, block: Block) {
+        for index in 0..C::Block::N / 8 {
+            let (mut p, start) = (dots.part::<N<8>>(index), block.start + 8 * index as u32);
+            self.probabilities(&mut p, &mut Accumulator::zero(), Block { start, ..block });
+            self.sums.add_residuals(p, gradients.part(index));
+        }
+    }
+
+    /// The way from dot products to probabilities that serves every option.
+    #[inline(always)]
+    unsafe fn probabilities<W: Extent>(&self, dots: &mut Accumulator<W>, gradients: &mut Accumulator<W>, block: Block) {
         let scoring = &self.params.scoring;
-        self.subtract_deltas(gradients, block);
         scoring.differentiate(dots, gradients, self.mask.rows, |rows| self.head(rows, block), block.start);
         self.mask.apply(dots, block.start, f32::NEG_INFINITY);
-        if any_is_extreme {
+        if uniform(arch::load_global(self.params.is_extreme)) != 0 {
             // Rounded as in the forward pass, a huge logit cancels its own LSE. Other queries keep their bits.
             let per_unit = arch::reciprocal(scoring.unit);
             self.update(dots, block, Field::Lse, |score, lse| {
@@ -169,7 +166,7 @@ impl<'a, C: Config> Fragment<'a, C> {
         rows.tile.head * self.params.heads + block.head
     }
 
-    /// Replaces each entry by `f(entry, a field of its query's note)`.
+    /// Replaces each entry by `f(entry, a field of its query's note)`. Rows of keys come with the whole block.
     #[inline]
     unsafe fn update<W: Extent>(
         &self,
@@ -201,6 +198,6 @@ impl<'a, C: Config> Fragment<'a, C> {
         if Self::OWNS_KEYS || self.params.has_all_keys == 0 {
             return [1.0; 2];
         }
-        self.sums.refine_notes(self.params, rows, self.shifts)
+        self.sums.refine_notes(self.params, rows, [self.shifts, self.deltas])
     }
 }

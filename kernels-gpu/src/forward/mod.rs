@@ -15,14 +15,14 @@ use crate::variants::Config;
 /// The weights that dropout keeps, of the keys from `start`.
 ///
 /// # Safety
-/// The rows' tile is still kept, and the generator's state is readable.
+/// The warp is converged, the rows' tile is still kept, and the generator's state is readable.
 #[inline]
 unsafe fn kept<C: Config, W: Extent>(params: &Forward, rows: KeptRows, start: u32) -> Kept {
     if !C::VARIANT.drops {
         return Kept::ALL;
     }
     let rows = rows.load();
-    params.dropout.draw::<W, false>(&rows, rows.mine().map(|query| query.head), start)
+    params.dropout.draw::<W, false>(&rows, rows.tile.head, start)
 }
 
 /// The factor on a tile's output: dropout's on the weights that it keeps, or the values' descale.

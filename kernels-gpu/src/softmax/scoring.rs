@@ -49,6 +49,11 @@ impl Scoring {
     }
 
     #[inline]
+    pub(crate) fn is_capped(&self) -> bool {
+        self.softcap > 0.0
+    }
+
+    #[inline]
     pub(crate) fn alters(&self) -> bool {
         self.alters != 0
     }

@@ -96,14 +96,6 @@ impl<W: Extent> Accumulator<W> {
         part
     }
 
-    /// The inverse of [`Self::part`].
-    #[inline]
-    pub fn set_part<P: Extent>(&mut self, index: usize, part: Accumulator<P>) {
-        for j in 0..P::N / 8 {
-            self.fragments_mut()[index * P::N / 8 + j] = part.fragments()[j];
-        }
-    }
-
     /// Combines this lane's entries of each row, in two chains a row so that the instructions overlap.
     #[inline]
     pub fn reduce(&self, combine: impl Fn(f32, f32) -> f32) -> [f32; 2] {

@@ -23,7 +23,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     add_tables(suite, config, tables);
 }
 
-/// With the stored output, 1 to 10% of the seeds miss.
+/// With the stored output, 3 to 10% of the seeds miss.
 fn seeded(case: Case) -> Vec<Case> {
     let seeds = if is_light() { 0..2 } else { 0..120 };
     seeds.map(|seed| Case { seed, dtype: [DType::Bf16, DType::F16][seed as usize % 2], ..case }).collect()
