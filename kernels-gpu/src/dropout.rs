@@ -66,7 +66,7 @@ impl Dropout {
         let [low, high] = [drawn as u32, (drawn >> 32) as u32].map(|drawn| {
             const EVEN_TOKEN: u32 = 0x3333_3333;
             let other = arch::shuffle_xor(drawn, 4);
-            let [row_0, row_1] = select_unpredictable(row % 2 == 0, [drawn, other << 2], [other >> 2, drawn]);
+            let [row_0, row_1] = select_unpredictable(row % 2 == 1, [other >> 2, drawn], [drawn, other << 2]);
             row_0 & EVEN_TOKEN | row_1 & !EVEN_TOKEN
         });
         Kept((high as u64) << 32 | low as u64)

@@ -25,7 +25,7 @@ impl Ring {
         16 * stages
     }
 
-    /// Sets the barriers up for so many `producers`, and so many `releases`: one for each consumer warp, or for each of its lanes.
+    /// Sets the barriers up for so many producing threads, and so many `releases`: one for each consumer warp, or for each of its lanes.
     ///
     /// # Safety
     /// One thread calls it, and the block synchronises before the ring's first use.
@@ -82,7 +82,7 @@ impl Producer {
     /// Waits until the consumers have released the next stage.
     ///
     /// # Safety
-    /// The ring is initialised, and one lane then calls [`Vacancy::expect`] or [`Vacancy::publish`].
+    /// The ring is initialised, and each producer then calls [`Vacancy::expect`] or [`Vacancy::publish`].
     #[inline]
     pub unsafe fn acquire(&mut self) -> Vacancy {
         let count = self.filled;
@@ -102,10 +102,10 @@ impl Vacancy {
         arch::mbarrier_expect(self.barrier, bytes);
     }
 
-    /// Hands over a stage that this thread has written.
+    /// Hands over what this thread has written to the stage.
     ///
     /// # Safety
-    /// One lane calls it.
+    /// Each caller counts among the ring's producers.
     #[inline]
     pub unsafe fn publish(self) {
         arch::mbarrier_arrive(self.barrier, true);

@@ -35,7 +35,7 @@ impl<C: Config> Layout<C> {
         // Where there are notes, a warp of its own loads them.
         let (notes, threads) = (C::PASS.owns_keys() as u32, GROUPS * Warpgroup::THREADS);
         if arch::thread_idx() == 0 {
-            Self::streamed().init(1 + notes, threads);
+            Self::streamed().init(1 + 32 * notes, threads);
             for group in 0..GROUPS {
                 Self::own(group).init(1, 4);
             }

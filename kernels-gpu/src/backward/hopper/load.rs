@@ -85,10 +85,8 @@ pub unsafe fn notes<C: Config>(params: &Params) {
                     let note = Note::of_streamed(&params.notes, &tile, tile.kv_head * params.heads + head, first, skip);
                     notes.store::<C::Block>(arch::anew(lane()), skip, note);
                 }
-                arch::sync_warp();
-                if arch::elect_one() {
-                    stage.publish();
-                }
+                // Each lane publishes its own stores. racecheck cannot see a warp barrier that ptxas has dropped.
+                stage.publish();
             }
         }
         jobs.advance();
