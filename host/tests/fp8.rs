@@ -40,11 +40,17 @@ fn bad_calls_are_named() {
 
 #[test]
 fn short_sequences_get_smaller_tiles() {
-    for (dim, length, role) in [(64, 2047, "short"), (64, 2048, "tensor"), (128, 2047, "short"), (128, 2048, "tensor")]
-    {
+    let cases = [
+        (64, 2047, true, "short"),
+        (64, 2047, false, "tensor"),
+        (64, 2048, true, "tensor"),
+        (128, 2047, false, "short"),
+        (128, 2048, false, "tensor"),
+    ];
+    for (dim, length, causal, role) in cases {
         let [narrow, wide] = [DType::E4m3, DType::Bf16].map(|dtype| view(dtype, &[16, length, 16, dim]));
-        let plan = Engine::emulator().plan(&Forward::new(narrow, narrow, narrow, wide)).unwrap();
-        assert_eq!(plan.kernel(), format!("sm90_e4m3_d{dim}_{role}"));
+        let call = Forward::new(narrow, narrow, narrow, wide).options(Options::new().causal(causal));
+        assert_eq!(Engine::emulator().plan(&call).unwrap().kernel(), format!("sm90_e4m3_d{dim}_{role}"));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which kernel runs a problem.
 
-use super::schedule::is_paged;
+use super::schedule::{is_paged, is_uneven};
 use crate::problem::{Limits, Problem};
 use crate::{Arch, DType, Error, Result, Softmax};
 use ferroflash_kernels::arch::Format;
@@ -90,8 +90,10 @@ fn is_long(problem: &Problem) -> bool {
     is_dense(problem) && problem.window.0.is_none() && problem.seqlen_q.min(problem.seqlen_k) >= LONG
 }
 
+/// At head dim 64 the smaller tiles win only where a mask adds to the waste.
 fn is_short(problem: &Problem) -> bool {
-    is_dense(problem) && problem.seqlen_q.max(problem.seqlen_k) < SHORT
+    let gains = problem.head_dim.max(problem.value_dim) > 64 || is_uneven(problem);
+    gains && is_dense(problem) && problem.seqlen_q.max(problem.seqlen_k) < SHORT
 }
 
 fn is_dense(problem: &Problem) -> bool {
