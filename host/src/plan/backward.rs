@@ -113,11 +113,12 @@ impl BackwardPlan {
         let write_notes = &rows::KERNELS[usize::from(problem.dtype == DType::Bf16)];
         queue.launch(write_notes, self.count_rows().div_ceil(rows::BLOCK_ROWS), &of_rows)?;
         let has_few_rows = self.count_rows() <= FEW_ROWS && gradients.has_all_keys && !problem.batch_invariant;
-        let rehearsal =
-            self.passes[0].filter(|_| has_few_rows).map(|dq| Pass { draws: false, refines_deltas: true, ..dq });
-        let counted = (1..).zip(self.passes.iter().flatten()).map(|(word, pass)| (pass, workspace + 4 * word));
-        for (pass, counter) in rehearsal.iter().map(|pass| (pass, 0)).chain(counted) {
-            pass.launch(problem, gradients, (&forward, &of_rows), counter, queue)?;
+        if has_few_rows && let Some(dq) = self.passes[0] {
+            let rehearsal = Pass { draws: false, refines_deltas: true, ..dq };
+            rehearsal.launch(problem, gradients, (&forward, &of_rows), 0, queue)?;
+        }
+        for (index, pass) in (1..).zip(self.passes.iter().flatten()) {
+            pass.launch(problem, gradients, (&forward, &of_rows), workspace + 4 * index, queue)?;
         }
         queue.launch(&rows::KERNELS[2], if gradients.dsinks == 0 { 0 } else { heads }, &of_rows)
     }
