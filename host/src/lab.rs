@@ -65,10 +65,10 @@ impl Kernel {
     /// Whether the two have the same tiles and take turns alike, so that their softmax is what sets them apart.
     pub fn has_tiles_of(self, other: Self) -> bool {
         let tiles = |kernel: Self| {
-            let Variant { head_dim, value_dim, keys, warps, fragments, holds_queries, drops, takes_turns, .. } =
+            let Variant { head_dim, value_dim, keys, warps, fragments, holds_queries, drops, has_ping_pong, .. } =
                 kernel.variant();
             let sizes = ([head_dim, value_dim, keys, fragments], warps);
-            (kernel.arch(), kernel.dtype(), sizes, [holds_queries, drops, takes_turns])
+            (kernel.arch(), kernel.dtype(), sizes, [holds_queries, drops, has_ping_pong])
         };
         tiles(self) == tiles(other)
     }

@@ -4,10 +4,11 @@
 //! divided by their descale, and rounded.
 
 use crate::arch;
-use crate::params::{Descale, Schedule, Tensor};
-use crate::schedule::divide;
+use crate::divisor::divide;
+use crate::kernel::{Family, Kernel, Purpose};
+use crate::schedule::Schedule;
+use crate::tensor::{Descale, Tensor};
 use crate::tile::{Bf16, E4m3, Element, F16};
-use crate::variants::{Family, Kernel, Purpose};
 
 const THREADS: u32 = 256;
 

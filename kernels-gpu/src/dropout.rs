@@ -5,8 +5,8 @@
 //! fragments lie, two lanes hold those four weights, so they take half of the calls each.
 
 use crate::arch;
-use crate::schedule::Rows;
 use crate::tile::{Accumulator, Extent, column, lane};
+use crate::work::Rows;
 use core::hint::select_unpredictable;
 
 #[repr(C)]
@@ -22,7 +22,7 @@ pub struct Dropout {
 
 /// One bit for each entry of an accumulator of up to 128 columns.
 #[derive(Clone, Copy)]
-pub(crate) struct Kept(u64);
+pub(crate) struct DropoutMask(u64);
 
 impl Dropout {
     /// Drops with a `probability` from 0 to under 1.
@@ -41,16 +41,21 @@ impl Dropout {
     /// # Safety
     /// The warp is converged, the rows' tile holds one head, and the state is readable.
     #[inline]
-    pub(crate) unsafe fn draw<W: Extent, const TRANSPOSED: bool>(&self, rows: &Rows, head: u32, start: u32) -> Kept {
+    pub(crate) unsafe fn draw<W: Extent, const TRANSPOSED: bool>(
+        &self,
+        rows: &Rows,
+        head: u32,
+        start: u32,
+    ) -> DropoutMask {
         let [seed_low, seed_high, offset_low, offset_high] =
             [0, 4, 8, 12].map(|byte| arch::load_global(self.state + byte));
         let [a, b] = philox([offset_low, offset_high], seed_low);
         let key = philox([a ^ rows.tile.sequence.batch, b ^ head], seed_high)[0];
         // Of the two lanes, the one with even tokens draws for both rows 0, and the other for both rows 1.
-        let row = arch::anew(lane()) / 4;
+        let row = arch::opaque(lane()) / 4;
         let own = (rows.tile.token + rows.first + row + row % 2 * 8) / 2;
         // A real loop, which keeps the code small and takes few registers.
-        let (mut j, mut drawn) = (arch::anew(W::N as u32 / 8), 0u64);
+        let (mut j, mut drawn) = (arch::opaque(W::N as u32 / 8), 0u64);
         while j > 0 {
             j -= 2;
             let [low, high] = [j, j + 1].map(|j| {
@@ -69,11 +74,11 @@ impl Dropout {
             let [row_0, row_1] = select_unpredictable(row % 2 == 1, [other >> 2, drawn], [drawn, other << 2]);
             row_0 & EVEN_TOKEN | row_1 & !EVEN_TOKEN
         });
-        Kept((high as u64) << 32 | low as u64)
+        DropoutMask((high as u64) << 32 | low as u64)
     }
 }
 
-impl Kept {
+impl DropoutMask {
     pub const ALL: Self = Self(u64::MAX);
 
     /// Zeroes the entries that are dropped, and multiplies the others by `gain`.

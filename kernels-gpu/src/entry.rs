@@ -8,7 +8,7 @@ pub trait Entry {
     type Params;
 
     /// # Safety
-    /// It is launched as its [`Kernel`](crate::variants::Kernel) says, under its own contract.
+    /// It is launched as its [`Kernel`](crate::kernel::Kernel) says, under its own contract.
     unsafe fn run(params: &Self::Params, address: u64);
 }
 
@@ -52,7 +52,7 @@ macro_rules! export_kernel {
 macro_rules! entry {
     ($name:ident($params:ty) = $body:expr; family: $family:expr, threads: $threads:expr, min_blocks: $min_blocks:expr,
      shared_bytes: $shared_bytes:expr, purpose: $purpose:expr $(,)?) => {
-        pub const KERNEL: $crate::variants::Kernel = $crate::variants::Kernel {
+        pub const KERNEL: $crate::kernel::Kernel = $crate::kernel::Kernel {
             name: stringify!($name),
             family: $family,
             threads: $threads,
@@ -60,7 +60,7 @@ macro_rules! entry {
             shared_bytes: $shared_bytes,
             purpose: $purpose,
             // Experiments only ever run on the GPU; leaving them out keeps the CPU build short.
-            emulate: if cfg!(target_arch = "nvptx64") || matches!($purpose, $crate::variants::Purpose::Experiment) {
+            emulate: if cfg!(target_arch = "nvptx64") || matches!($purpose, $crate::kernel::Purpose::Experiment) {
                 None
             } else {
                 // SAFETY: `Kernel::emulate` is called with a pointer to this kernel's parameters.

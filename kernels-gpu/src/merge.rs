@@ -4,9 +4,9 @@
 //! read, and the row's LSE is written once its warp has read it, so the result may replace a part.
 
 use crate::arch;
-use crate::params::Tensor;
+use crate::kernel::{Family, Kernel, Purpose};
+use crate::tensor::Tensor;
 use crate::tile::{Bf16, Element, F16};
-use crate::variants::{Family, Kernel, Purpose};
 use core::f32::consts::{LN_2, LOG2_E};
 
 /// The most parts of one launch.

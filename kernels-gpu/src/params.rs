@@ -1,62 +1,19 @@
 //! The structs that the host fills and a kernel receives by value.
 
-use crate::arch;
-use crate::schedule::Tile;
 use crate::tile::{Storage, uniform};
+use crate::work::WorkTile;
 
 pub use crate::{
+    divisor::Divisor,
     dropout::Dropout,
-    mask::Band,
-    schedule::{Cache, Cuts, Divisor, Offsets, Schedule},
-    softmax::Scoring,
+    mask::Window,
+    schedule::{Offsets, Schedule},
+    score::ScoreMod,
+    split::Partition,
+    tensor::{Descale, Tensor, TensorMap},
     transpose::Slots,
+    work::Cache,
 };
-
-/// A TMA descriptor, opaque to us.
-pub type TensorMap = [u64; 16];
-
-/// Where the rows of a (batch, length, heads, dim) tensor are. Strides are in bytes.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tensor {
-    pub address: u64,
-    pub batch_stride: u64,
-    pub row_stride: u64,
-    pub head_stride: u64,
-}
-
-impl Tensor {
-    /// The address of one head's vector for one token.
-    #[inline]
-    pub fn row(&self, batch: u32, token: u32, head: u32) -> u64 {
-        self.address
-            + batch as u64 * self.batch_stride
-            + token as u64 * self.row_stride
-            + head as u64 * self.head_stride
-    }
-}
-
-/// The f32 factors that turn an e4m3 tensor's numbers into those that they stand for. Strides count elements.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Descale {
-    /// 0 if every factor is 1.
-    pub address: u64,
-    pub batch_stride: u32,
-    pub head_stride: u32,
-}
-
-impl Descale {
-    /// The factor of one sequence and KV head.
-    ///
-    /// # Safety
-    /// It is readable.
-    #[inline]
-    pub(crate) unsafe fn at(&self, batch: u32, kv_head: u32) -> f32 {
-        let index = batch as u64 * self.batch_stride as u64 + kv_head as u64 * self.head_stride as u64;
-        if self.address == 0 { 1.0 } else { f32::from_bits(arch::load_global(self.address + 4 * index)) }
-    }
-}
 
 /// The tensor maps of Hopper's forward kernel, over (column, head, token, batch, 1). Every box is 128 bytes wide.
 #[repr(C)]
@@ -92,8 +49,8 @@ pub struct Forward {
     /// A word that counts the rows which the guard rejects, or 0.
     pub redone: u64,
     pub schedule: Schedule,
-    pub band: Band,
-    pub scoring: Scoring,
+    pub window: Window,
+    pub score_mod: ScoreMod,
     /// Only kernels that were compiled for it read it.
     pub dropout: Dropout,
     pub head_dim: u32,
@@ -122,12 +79,12 @@ impl Forward {
     /// # Safety
     /// The warp is converged, and the descales are readable.
     #[inline]
-    pub(crate) unsafe fn scoring_of<S: Storage>(&self, tile: &Tile) -> Scoring {
+    pub(crate) unsafe fn score_mod_of<S: Storage>(&self, tile: &WorkTile) -> ScoreMod {
         if S::BYTES == 2 {
-            return self.scoring;
+            return self.score_mod;
         }
         let [q, k] = [0, 1].map(|which| self.fp8.descales[which].at(tile.sequence.batch, tile.kv_head));
-        self.scoring.descaled(f32::from_bits(uniform((q * k).to_bits())))
+        self.score_mod.descaled(f32::from_bits(uniform((q * k).to_bits())))
     }
 
     /// The factor on the output of a tile whose values are of type `S`.
@@ -135,7 +92,7 @@ impl Forward {
     /// # Safety
     /// The descales are readable.
     #[inline]
-    pub(crate) unsafe fn value_descale<S: Storage>(&self, tile: &Tile) -> f32 {
+    pub(crate) unsafe fn value_descale<S: Storage>(&self, tile: &WorkTile) -> f32 {
         if S::BYTES == 2 { 1.0 } else { self.fp8.descales[2].at(tile.sequence.batch, tile.kv_head) }
     }
 }

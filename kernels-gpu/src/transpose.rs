@@ -5,10 +5,12 @@
 //! queries, leaves the shared memory's bandwidth to the tensor cores.
 
 use crate::arch;
-use crate::params::{Schedule, Tensor};
-use crate::schedule::{Sequence, divide};
+use crate::divisor::divide;
+use crate::kernel::{Family, Purpose};
+use crate::schedule::Schedule;
+use crate::tensor::Tensor;
 use crate::tile::joined_order;
-use crate::variants::{Family, Purpose};
+use crate::work::Sequence;
 use core::array::from_fn;
 
 /// A thread takes 16 keys by 8 columns at a time, and a warp 128 by 32, so that loads and stores fill their sectors.

@@ -6,8 +6,8 @@ use super::{kernel, maps, tiles};
 use crate::problem::{Gradients, Limits, Problem};
 use crate::queue::Queue;
 use crate::{Arch, DType, Error, Result};
-use ferroflash_kernels::backward::{Params, notes, rows};
-use ferroflash_kernels::params::{Band, Forward, Schedule, Tensor};
+use ferroflash_kernels::backward::{Params, preprocess, stats};
+use ferroflash_kernels::params::{Forward, Schedule, Tensor, Window};
 use ferroflash_kernels::variants::{BACKWARD_KERNELS, BackwardKernel, Family, Purpose};
 
 /// The workspace starts with the flag for extreme LSEs, and a counter of tiles for each pass.
@@ -54,7 +54,7 @@ impl BackwardPlan {
             passes.iter_mut().zip(suited.clone().filter(|backward| backward.kernel.purpose == Purpose::Product))
         {
             let is_chosen = |other: &&BackwardKernel| {
-                other.pass.makes == shipped.pass.makes && Some(other.kernel.name) == problem.overrides.kernel
+                other.pass.outputs == shipped.pass.outputs && Some(other.kernel.name) == problem.overrides.kernel
             };
             *pass = Some(Pass::new(suited.clone().find(is_chosen).unwrap_or(shipped), problem, limits)?);
         }
@@ -73,7 +73,7 @@ impl BackwardPlan {
 
     /// The device memory that the call needs beyond its tensors: 16 bytes for each query of each head, and 16 more.
     pub fn workspace_bytes(&self) -> usize {
-        (HEADER_BYTES + notes::BYTES * u64::from(self.count_rows())) as usize
+        (HEADER_BYTES + stats::BYTES * u64::from(self.count_rows())) as usize
     }
 
     fn count_rows(&self) -> u32 {
@@ -90,19 +90,19 @@ impl BackwardPlan {
         let [batch, tokens, heads] = self.rows;
         let forward = launch::params(problem, schedule::cut(problem, 1 << 16, 0)?);
         // The notes are laid out as the LSE.
-        let wider = |stride: u64| stride * (notes::BYTES / 4);
+        let wider = |stride: u64| stride * (stats::BYTES / 4);
         let Tensor { batch_stride, row_stride, head_stride, .. } = forward.lse;
         let (batch_stride, row_stride, head_stride) = (wider(batch_stride), wider(row_stride), wider(head_stride));
-        let notes = Tensor { address: workspace + HEADER_BYTES, batch_stride, row_stride, head_stride };
-        let of_rows = rows::Params {
+        let stats = Tensor { address: workspace + HEADER_BYTES, batch_stride, row_stride, head_stride };
+        let of_rows = preprocess::Params {
             out: forward.out,
             dout: gradients.dout,
             lse: forward.lse,
             dlse: Tensor { address: gradients.dlse, ..forward.lse },
-            notes,
+            stats,
             is_extreme: workspace,
             dsinks: gradients.dsinks,
-            scoring: forward.scoring,
+            score_mod: forward.score_mod,
             batch,
             tokens,
             heads,
@@ -110,17 +110,17 @@ impl BackwardPlan {
         };
 
         queue.zero(workspace, HEADER_WORDS)?;
-        let write_notes = &rows::KERNELS[usize::from(problem.dtype == DType::Bf16)];
-        queue.launch(write_notes, self.count_rows().div_ceil(rows::BLOCK_ROWS), &of_rows)?;
+        let write_stats = &preprocess::KERNELS[usize::from(problem.dtype == DType::Bf16)];
+        queue.launch(write_stats, self.count_rows().div_ceil(preprocess::BLOCK_ROWS), &of_rows)?;
         let has_few_rows = self.count_rows() <= FEW_ROWS && gradients.has_all_keys && !problem.batch_invariant;
         if has_few_rows && let Some(dq) = self.passes[0] {
-            let rehearsal = Pass { draws: false, refines_deltas: true, ..dq };
-            rehearsal.launch(problem, gradients, (&forward, &of_rows), 0, queue)?;
+            let extra_dq_pass = Pass { draws: false, refines_deltas: true, ..dq };
+            extra_dq_pass.launch(problem, gradients, (&forward, &of_rows), 0, queue)?;
         }
         for (index, pass) in (1..).zip(self.passes.iter().flatten()) {
             pass.launch(problem, gradients, (&forward, &of_rows), workspace + 4 * index, queue)?;
         }
-        queue.launch(&rows::KERNELS[2], if gradients.dsinks == 0 { 0 } else { heads }, &of_rows)
+        queue.launch(&preprocess::KERNELS[2], if gradients.dsinks == 0 { 0 } else { heads }, &of_rows)
     }
 }
 
@@ -135,15 +135,15 @@ impl Pass {
         if kernel.kernel.shared_bytes > limits.shared_bytes_per_block {
             return Err(kernel::too_little_shared_memory(limits));
         }
-        let owns_keys = kernel.pass.owns_keys();
-        let problem = &if owns_keys { transposed(problem) } else { *problem };
+        let is_over_keys = kernel.pass.is_over_keys();
+        let problem = &if is_over_keys { transposed(problem) } else { *problem };
         let schedule = schedule::cut(problem, kernel.pass.rows(), 0)?;
         let tail_columns = tiles::tail_columns(problem, &schedule, limits.multiprocessors * kernel.kernel.min_blocks);
         let seats = kernel::seats(&kernel.kernel, limits);
         Ok(Self {
             kernel,
             // Under a causal mask, it is the first keys that the most queries see.
-            schedule: Schedule { tail_columns, ascends: owns_keys.into(), ..schedule },
+            schedule: Schedule { tail_columns, ascends: is_over_keys.into(), ..schedule },
             grid: schedule.tiles().min(seats),
             draws: is_uneven(problem) && schedule.tiles() > seats,
             // Under dropout the output's rounding can be all there is to a dominant key's dK, and a sink's gradient is
@@ -156,31 +156,35 @@ impl Pass {
         &self,
         problem: &Problem,
         gradients: &Gradients,
-        (forward, rows): (&Forward, &rows::Params),
+        (forward, rows): (&Forward, &preprocess::Params),
         counter: u64,
         queue: &mut impl Queue,
     ) -> Result<()> {
         if self.grid == 0 {
             return Ok(());
         }
-        let (owns_keys, [dq, dk, dv]) = (self.kernel.pass.owns_keys(), gradients.inputs);
+        let (is_over_keys, [dq, dk, dv]) = (self.kernel.pass.is_over_keys(), gradients.inputs);
         let queries = ([forward.q, rows.dout], [problem.seqlen_q, problem.heads]);
         let keys = ([forward.k, forward.v], [problem.seqlen_k, problem.kv_heads]);
-        let (own, streamed) = if owns_keys { (keys, queries) } else { (queries, keys) };
+        let (own, streamed) = if is_over_keys { (keys, queries) } else { (queries, keys) };
         let mut params = Params {
             maps: Default::default(),
             own: own.0,
             streamed: streamed.0,
-            gradients: if owns_keys { [dk, dv] } else { [dq, Tensor::default()] },
-            notes: rows.notes,
+            gradients: if is_over_keys { [dk, dv] } else { [dq, Tensor::default()] },
+            stats: rows.stats,
             is_extreme: rows.is_extreme,
             schedule: Schedule { counter: if self.draws { counter } else { 0 }, ..self.schedule },
-            band: if owns_keys { Band { left: forward.band.right, right: forward.band.left } } else { forward.band },
-            scoring: forward.scoring,
+            window: if is_over_keys {
+                Window { left: forward.window.right, right: forward.window.left }
+            } else {
+                forward.window
+            },
+            score_mod: forward.score_mod,
             dropout: forward.dropout,
             scale: problem.scale,
             dims: [forward.head_dim, forward.value_dim],
-            heads: if owns_keys { forward.schedule.group } else { 1 },
+            heads: if is_over_keys { forward.schedule.group } else { 1 },
             has_all_keys: gradients.has_all_keys.into(),
             refines_deltas: self.refines_deltas.into(),
             dlse: rows.dlse,

@@ -6,7 +6,7 @@ use crate::problem::{Limits, Problem};
 use crate::queue::Queue;
 use crate::{DType, Error, Result, Softmax};
 use ferroflash_kernels::decode::{COUNTER_BYTES, Params, ROWS, record_bytes};
-use ferroflash_kernels::params::{Cuts, Divisor, Forward, Schedule, Tensor};
+use ferroflash_kernels::params::{Divisor, Forward, Partition, Schedule, Tensor};
 use ferroflash_kernels::variants::{DECODE_KERNELS, DecodeKernel, Family};
 
 /// Without a cache, fewer keys than this are not worth cutting.
@@ -85,7 +85,7 @@ fn line_fits(problem: &Problem, most_queries: u32) -> bool {
         Some(_) => (sequence_tiles * (batch + 2)).min(tokens / tile_tokens + batch + 2),
         None => sequence_tiles * batch,
     };
-    tiles * (problem.seqlen_k as u128 / 32 + u128::from(Cuts::SHORTEST_TILE)) < Cuts::LINE.into()
+    tiles * (problem.seqlen_k as u128 / 32 + u128::from(Partition::SHORTEST_TILE)) < Partition::LINE.into()
 }
 
 /// One block on each multiprocessor fills the memory's queues, and leaves the fewest pieces to merge. A second one
@@ -110,10 +110,10 @@ pub(super) struct Decode {
     pub grid: u32,
     pub workspace_bytes: u64,
     schedule: Schedule,
-    cuts: Cuts,
+    partition: Partition,
     /// As [`Params`] has them, in a workspace at address 0.
     records: Tensor,
-    piece_stride: u64,
+    split_stride: u64,
     packs_records: bool,
 }
 
@@ -153,7 +153,7 @@ impl Decode {
         let tokens = problem.seqlen_q.min(most_queries as usize);
         let packs_records = problem.offsets.is_some() && problem.seqlen_q <= problem.batch * tokens;
         let tokens = if packs_records { problem.seqlen_q } else { tokens };
-        let (records, piece_stride, pieces) = if splits == 0 {
+        let (records, split_stride, pieces) = if splits == 0 {
             let records = grid_of(1 << schedule.pack, schedule.tile_tokens.min(schedule.seqlen_q).into());
             (records, records.batch_stride * u64::from(columns), 2 * u64::from(shares))
         } else {
@@ -167,16 +167,16 @@ impl Decode {
         Ok(Self {
             kernel,
             grid: shares * columns,
-            workspace_bytes: if is_cut { piece_stride.saturating_mul(pieces).saturating_add(counter_bytes) } else { 0 },
+            workspace_bytes: if is_cut { split_stride.saturating_mul(pieces).saturating_add(counter_bytes) } else { 0 },
             schedule,
-            cuts: Cuts {
+            partition: Partition {
                 shares: Divisor::new(shares),
                 columns: Divisor::new(columns.max(1)),
                 splits: splits as u32,
                 shortest: shortest as u32,
             },
             records: Tensor { address: counter_bytes, ..records },
-            piece_stride,
+            split_stride,
             packs_records,
         })
     }
@@ -187,10 +187,10 @@ impl Decode {
             (params(self.schedule), Tensor { address: workspace + self.records.address, ..self.records });
         let params = Params {
             forward,
-            cuts: self.cuts,
+            partition: self.partition,
             counters: workspace,
             records,
-            piece_stride: self.piece_stride,
+            split_stride: self.split_stride,
             packs_records: self.packs_records.into(),
         };
         match self.kernel.kernel.family {

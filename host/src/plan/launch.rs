@@ -4,7 +4,7 @@ use super::Plan;
 use crate::problem::Problem;
 use crate::queue::Queue;
 use crate::{DType, Result};
-use ferroflash_kernels::params::{Band, Dropout, Forward, Fp8, Schedule, Scoring, Tensor};
+use ferroflash_kernels::params::{Dropout, Forward, Fp8, Schedule, ScoreMod, Tensor, Window};
 
 impl Plan {
     /// Queues the problem that this plan was made for.
@@ -37,8 +37,17 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
         },
         redone: 0,
         schedule,
-        band: Band { left: bound(problem.window.0), right: if problem.causal { 0 } else { bound(problem.window.1) } },
-        scoring: Scoring::new(problem.scale, problem.softcap, problem.alibi, problem.alibi_batch_stride, problem.sinks),
+        window: Window {
+            left: bound(problem.window.0),
+            right: if problem.causal { 0 } else { bound(problem.window.1) },
+        },
+        score_mod: ScoreMod::new(
+            problem.scale,
+            problem.softcap,
+            problem.alibi,
+            problem.alibi_batch_stride,
+            problem.sinks,
+        ),
         dropout: problem.dropout.map(|(probability, state)| Dropout::new(probability, state)).unwrap_or_default(),
         head_dim: problem.head_dim as u32,
         value_dim: problem.value_dim as u32,
@@ -52,5 +61,5 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
 }
 
 fn bound(keys: Option<usize>) -> i32 {
-    keys.map_or(Band::OPEN, |keys| keys.min(Band::OPEN as usize) as i32)
+    keys.map_or(Window::OPEN, |keys| keys.min(Window::OPEN as usize) as i32)
 }

@@ -6,7 +6,7 @@ use core::arch::asm;
 /// `x`, as a value that is new at this point. LLVM does not hoist what is computed from it out of loops, so that holds
 /// no registers while they run.
 #[inline(always)]
-pub fn anew(x: u32) -> u32 {
+pub fn opaque(x: u32) -> u32 {
     #[cfg(target_arch = "nvptx64")]
     // SAFETY: it copies a register.
     let x = unsafe { result_of!("mov.b32 {}, {};", in(reg32) x, options(nomem, nostack)) };

@@ -2,15 +2,15 @@
 //! they work on the current one.
 
 use super::gradients::Gradients;
-use super::notes::{BlockNotes, Note};
+use super::stats::{BlockStats, RowStats};
 use super::step::{Block, Fragment, Weights, is_plain};
 use super::{Config, Params};
 use crate::arch;
-use crate::schedule::{KeptRows, Tile};
+use crate::kernel::Family;
 use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, uniform, warp};
-use crate::variants::Family;
+use crate::work::{SharedRows, WorkTile};
 
-type OwnTile<C> = Shared<<C as Config>::Element, <C as Config>::Rows, <C as Config>::Dim>;
+type StationaryTile<C> = Shared<<C as Config>::Element, <C as Config>::Rows, <C as Config>::Dim>;
 type StreamedTile<C> = Shared<<C as Config>::Element, <C as Config>::Block, <C as Config>::Dim>;
 
 pub const FAMILY: Family = Family::Sm80;
@@ -22,24 +22,25 @@ pub(crate) const fn threads<C: Config>() -> u32 {
 }
 
 const fn stage_bytes<C: Config>() -> u32 {
-    2 * StreamedTile::<C>::BYTES + if C::PASS.owns_keys() { BlockNotes::bytes::<C::Block>() } else { 0 }
+    2 * StreamedTile::<C>::BYTES + if C::PASS.is_over_keys() { BlockStats::bytes::<C::Block>() } else { 0 }
 }
 
 /// The shared memory of a block: its own rows, two stages, and each warp's tile.
 pub(crate) const fn shared_bytes<C: Config>() -> u32 {
-    C::PASS.own_tensors() * OwnTile::<C>::BYTES + 2 * stage_bytes::<C>() + C::PASS.warps * Tile::BYTES
+    C::PASS.stationary_tensors() * StationaryTile::<C>::BYTES + 2 * stage_bytes::<C>() + C::PASS.warps * WorkTile::BYTES
 }
 
 #[inline]
-fn own<C: Config>(index: u32) -> OwnTile<C> {
-    Shared::at(arch::shared_base() + index * OwnTile::<C>::BYTES)
+fn own<C: Config>(index: u32) -> StationaryTile<C> {
+    Shared::at(arch::shared_base() + index * StationaryTile::<C>::BYTES)
 }
 
 #[inline]
-fn stage<C: Config>(step: u32) -> ([StreamedTile<C>; 2], BlockNotes) {
-    let first = arch::shared_base() + C::PASS.own_tensors() * OwnTile::<C>::BYTES + step % 2 * stage_bytes::<C>();
+fn stage<C: Config>(step: u32) -> ([StreamedTile<C>; 2], BlockStats) {
+    let first =
+        arch::shared_base() + C::PASS.stationary_tensors() * StationaryTile::<C>::BYTES + step % 2 * stage_bytes::<C>();
     let at = |index: u32| first + index * StreamedTile::<C>::BYTES;
-    ([Shared::at(at(0)), Shared::at(at(1))], BlockNotes(at(2)))
+    ([Shared::at(at(0)), Shared::at(at(1))], BlockStats(at(2)))
 }
 
 /// One thread of the kernel.
@@ -51,18 +52,18 @@ fn stage<C: Config>(step: u32) -> ([StreamedTile<C>; 2], BlockNotes) {
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
     let (count, size) = (C::PASS.fragments, C::Block::N as u32);
-    let blocks = params.band.blocks(&tile, params.schedule.tile_tokens, size);
-    let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * Tile::BYTES;
+    let blocks = params.window.blocks(&tile, params.schedule.tile_tokens, size);
+    let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * WorkTile::BYTES;
     tile.keep(address);
-    for i in 0..C::PASS.own_tensors() as usize {
+    for i in 0..C::PASS.stationary_tensors() as usize {
         let source = |_, row| (tile.query_address(&params.own[i], tile.query(row)), true);
         own::<C>(i as u32).copy_rows(Threads::all(threads::<C>()), params.dims[i], source);
     }
     start_loading::<C>(params, address, 0, (0, blocks.end - 1));
-    finish_loading::<C>(address, 0, fetch_note::<C>(params, address, (0, blocks.end - 1)));
+    finish_loading::<C>(address, 0, fetch_stats::<C>(params, address, (0, blocks.end - 1)));
 
     let (first_row, is_plain) = (16 * count as u32 * warp(), is_plain(params));
-    let rows = |i: usize| KeptRows { address, first: first_row + 16 * i.min(count - 1) as u32 };
+    let rows = |i: usize| SharedRows { address, first: first_row + 16 * i.min(count - 1) as u32 };
     let mut fragments = [0, 1].map(|i| Fragment::<C>::new(params, rows(i), is_plain));
     let mut gradients = [Gradients::<C>::zero(), Gradients::zero()];
     let blocks = uniform(blocks.start)..uniform(blocks.end);
@@ -72,20 +73,20 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         if next.0 < params.heads {
             start_loading::<C>(params, address, step + 1, next);
         }
-        let ((streamed, notes), start) = (stage::<C>(step), block * size);
-        let fetch = || fetch_note::<C>(params, address, (next.0.min(params.heads - 1), next.1));
+        let ((streamed, stats), start) = (stage::<C>(step), block * size);
+        let fetch = || fetch_stats::<C>(params, address, (next.0.min(params.heads - 1), next.1));
         let may_skip = C::Rows::N > C::Block::N;
-        let note = if !may_skip || fragments[0].mask.sees_any::<C::Block>(&fragments[count - 1].mask, start) {
-            let weights = weights(&mut fragments, first_row, streamed, Block { start, head, notes });
+        let row_stats = if !may_skip || fragments[0].mask.sees_any::<C::Block>(&fragments[count - 1].mask, start) {
+            let weights = weights(&mut fragments, first_row, streamed, Block { start, head, stats });
             // Here there are registers for it, and products to hide its delay.
-            let note = fetch();
+            let row_stats = fetch();
             accumulate(&mut gradients, &weights, streamed);
-            note
+            row_stats
         } else {
             fetch()
         };
         (step, (head, block)) = (step + 1, next);
-        finish_loading::<C>(address, step, note);
+        finish_loading::<C>(address, step, row_stats);
     }
     let [upper, lower] = gradients;
     upper.store(params, &fragments[0]);
@@ -113,7 +114,7 @@ unsafe fn weights<C: Config>(
         );
         product
     };
-    let (mut p, dp) = (product(0), if C::PASS.differentiates() { product(1) } else { [Accumulator::zero(); 2] });
+    let (mut p, dp) = (product(0), if C::PASS.computes_ds() { product(1) } else { [Accumulator::zero(); 2] });
     let mut weights = [[Operand::zero(); 2]; 2];
     for i in 0..count {
         fragments[i].begin(&mut p[i], block);
@@ -128,7 +129,7 @@ unsafe fn accumulate<C: Config>(
     weights: &[[Weights<C>; 2]; 2],
     streamed: [StreamedTile<C>; 2],
 ) {
-    for (index, is_made) in [(0, C::PASS.differentiates()), (1, C::PASS.weighs())] {
+    for (index, is_made) in [(0, C::PASS.computes_ds()), (1, C::PASS.computes_dv())] {
         if is_made {
             let sums = gradients.each_mut().map(|gradients| &mut gradients.0[index]);
             warp::add_product(sums, C::PASS.fragments, &weights[index], streamed[index]);
@@ -140,7 +141,7 @@ unsafe fn accumulate<C: Config>(
 #[inline]
 unsafe fn start_loading<C: Config>(params: &Params, kept: u32, step: u32, (head, block): (u32, u32)) {
     // What follows from a load stays out of the main loop's registers: the tile, and by its zero the thread's place.
-    let (tile @ Tile { sequence, .. }, [zero, _]) = Tile::load(kept);
+    let (tile @ WorkTile { sequence, .. }, [zero, _]) = WorkTile::load(kept);
     let threads = Threads { count: threads::<C>(), own: arch::thread_idx() + zero };
     let (head, start) = (tile.kv_head * params.heads + head, block * C::Block::N as u32);
     for i in 0..2 {
@@ -152,13 +153,13 @@ unsafe fn start_loading<C: Config>(params: &Params, kept: u32, step: u32, (head,
 
 /// This thread's share of a block's notes.
 #[inline]
-unsafe fn fetch_note<C: Config>(params: &Params, kept: u32, (head, block): (u32, u32)) -> Note {
-    if !C::PASS.owns_keys() {
-        return Note::default();
+unsafe fn fetch_stats<C: Config>(params: &Params, kept: u32, (head, block): (u32, u32)) -> RowStats {
+    if !C::PASS.is_over_keys() {
+        return RowStats::default();
     }
-    let ((tile, [zero, _]), size) = (Tile::load(kept), C::Block::N as u32);
-    Note::of_streamed(
-        &params.notes,
+    let ((tile, [zero, _]), size) = (WorkTile::load(kept), C::Block::N as u32);
+    RowStats::of_streamed(
+        &params.stats,
         &tile,
         tile.kv_head * params.heads + head,
         block * size + (arch::thread_idx() + zero) % size,
@@ -168,10 +169,10 @@ unsafe fn fetch_note<C: Config>(params: &Params, kept: u32, (head, block): (u32,
 
 /// After this the stage of `step` is complete, and no warp still reads the other one.
 #[inline]
-unsafe fn finish_loading<C: Config>(kept: u32, step: u32, note: Note) {
-    if C::PASS.owns_keys() {
-        let [zero, _] = Tile::load(kept).1;
-        stage::<C>(step).1.store::<C::Block>(arch::thread_idx() + zero, 0, note);
+unsafe fn finish_loading<C: Config>(kept: u32, step: u32, row_stats: RowStats) {
+    if C::PASS.is_over_keys() {
+        let [zero, _] = WorkTile::load(kept).1;
+        stage::<C>(step).1.store::<C::Block>(arch::thread_idx() + zero, 0, row_stats);
     }
     arch::cp_async_commit();
     arch::cp_async_wait::<0>();

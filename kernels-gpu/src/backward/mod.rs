@@ -14,12 +14,16 @@
 pub mod ampere;
 mod gradients;
 pub mod hopper;
-pub mod notes;
+pub mod preprocess;
 mod refine;
-pub mod rows;
+pub mod stats;
 mod step;
 
-use crate::params::{Band, Dropout, Schedule, Scoring, Tensor, TensorMap};
+use crate::dropout::Dropout;
+use crate::mask::Window;
+use crate::schedule::Schedule;
+use crate::score::ScoreMod;
+use crate::tensor::{Tensor, TensorMap};
 use crate::tile::{Element, Extent};
 
 /// The parameters of every pass.
@@ -31,14 +35,14 @@ pub struct Params {
     pub own: [Tensor; 2],
     pub streamed: [Tensor; 2],
     pub gradients: [Tensor; 2],
-    /// A [`notes::Note`] for each query, with those of one head adjacent.
-    pub notes: Tensor,
+    /// A [`stats::RowStats`] for each query, with those of one head adjacent.
+    pub stats: Tensor,
     /// A word that is not 0 if some LSE is too large for a fused multiply and subtract.
     pub is_extreme: u64,
     /// It holds one head in a tile.
     pub schedule: Schedule,
-    pub band: Band,
-    pub scoring: Scoring,
+    pub window: Window,
+    pub score_mod: ScoreMod,
     pub dropout: Dropout,
     pub scale: f32,
     /// The columns of the first and of the second tensor of a side.
@@ -56,7 +60,7 @@ pub struct Params {
 
 /// What a pass computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Makes {
+pub enum Outputs {
     Dq,
     DkAndDv,
     /// At the widest heads, registers hold only one gradient.
@@ -67,7 +71,7 @@ pub enum Makes {
 /// The compile-time choices of a pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Pass {
-    pub makes: Makes,
+    pub outputs: Outputs,
     /// The widest head and value dims.
     pub dim: usize,
     /// Rows in a streamed block.
@@ -77,7 +81,7 @@ pub struct Pass {
     pub fragments: usize,
     /// Hopper's stages for streamed blocks, and for each warpgroup's own rows.
     pub stages: u32,
-    pub own_stages: u32,
+    pub stationary_stages: u32,
 }
 
 impl Pass {
@@ -86,23 +90,23 @@ impl Pass {
         16 * self.fragments * self.warps as usize
     }
 
-    pub const fn owns_keys(&self) -> bool {
-        !matches!(self.makes, Makes::Dq)
+    pub const fn is_over_keys(&self) -> bool {
+        !matches!(self.outputs, Outputs::Dq)
     }
 
     /// Whether it makes `gradient[0]`, for which it needs `own[1]` too.
-    const fn differentiates(&self) -> bool {
-        !matches!(self.makes, Makes::Dv)
+    const fn computes_ds(&self) -> bool {
+        !matches!(self.outputs, Outputs::Dv)
     }
 
     /// Whether it makes `gradient[1]`.
-    const fn weighs(&self) -> bool {
-        matches!(self.makes, Makes::DkAndDv | Makes::Dv)
+    const fn computes_dv(&self) -> bool {
+        matches!(self.outputs, Outputs::DkAndDv | Outputs::Dv)
     }
 
     /// How many of the own side's tensors it needs.
-    const fn own_tensors(&self) -> u32 {
-        1 + self.differentiates() as u32
+    const fn stationary_tensors(&self) -> u32 {
+        1 + self.computes_ds() as u32
     }
 }
 

@@ -5,10 +5,10 @@
 //! mean of dP under P, the same number in exact arithmetic, has not.
 
 use super::Params;
-use super::notes::Note;
+use super::stats::RowStats;
 use crate::arch;
-use crate::schedule::{Query, Rows};
 use crate::tile::{Accumulator, Extent, across_row, column};
+use crate::work::{Query, Rows};
 use core::hint::select_unpredictable;
 use core::mem::offset_of;
 
@@ -41,25 +41,25 @@ impl RowSums {
     /// # Safety
     /// The warp is converged, the sums are over all keys, and nothing else is using the rows' notes.
     #[inline]
-    pub unsafe fn refine_notes(&self, params: &Params, rows: &Rows, [shifts, deltas]: [[f32; 2]; 2]) -> [f32; 2] {
+    pub unsafe fn refine_stats(&self, params: &Params, rows: &Rows, [shifts, deltas]: [[f32; 2]; 2]) -> [f32; 2] {
         let mut factors = [1.0; 2];
         for row in 0..2 {
             let query = rows.mine()[row];
-            let (address, wanted) = (rows.tile.query_address(&params.notes, query), query.exists & (column() == 0));
+            let (address, wanted) = (rows.tile.query_address(&params.stats, query), query.exists & (column() == 0));
             let store = |field: usize, x: f32, wanted| arch::store_global(address + field as u64, x.to_bits(), wanted);
-            let note = Note::load(address, query.exists & params.scoring.has_sinks());
-            let sum = across_row(self.p[row], |a, b| a + b) + note.sink_probability(&params.scoring, query.head);
+            let row_stats = RowStats::load(address, query.exists & params.score_mod.has_sinks());
+            let sum = across_row(self.p[row], |a, b| a + b) + row_stats.sink_probability(&params.score_mod, query.head);
             let sum = if sum > 1e-30 { sum } else { 1.0 };
             let excess = arch::log2(sum);
-            store(offset_of!(Note, shift), shifts[row] - excess, wanted);
-            store(offset_of!(Note, rest), note.rest + excess, wanted);
+            store(offset_of!(RowStats, shift), shifts[row] - excess, wanted);
+            store(offset_of!(RowStats, rest), row_stats.rest + excess, wanted);
             factors[row] = arch::reciprocal(sum);
             if params.refines_deltas != 0 {
                 let mean =
                     across_row(arch::fma(self.p[row], deltas[row], self.residuals[row]), |a, b| a + b) * factors[row];
                 // A row without keys may be padding, whose dO may be NaN.
-                let has_keys = !params.band.span(&rows.tile, query.token).is_empty();
-                store(offset_of!(Note, delta), mean - dlse(params, rows, query), wanted & has_keys);
+                let has_keys = !params.window.key_range(&rows.tile, query.token).is_empty();
+                store(offset_of!(RowStats, delta), mean - dlse(params, rows, query), wanted & has_keys);
             }
         }
         factors

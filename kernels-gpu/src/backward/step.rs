@@ -1,13 +1,13 @@
 //! The arithmetic between a pass's products: from dot products to probabilities, and on to the scores' gradients.
 
-use super::notes::{BlockNotes, Field, Note, is_extreme};
 use super::refine::RowSums;
+use super::stats::{BlockStats, Field, RowStats, is_extreme};
 use super::{Config, Params};
 use crate::arch;
-use crate::dropout::Kept;
+use crate::dropout::DropoutMask;
 use crate::mask::Mask;
-use crate::schedule::{KeptRows, Rows};
 use crate::tile::{Accumulator, Extent, N, Operand, uniform};
+use crate::work::{Rows, SharedRows};
 use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 
@@ -21,7 +21,7 @@ pub struct Block {
     pub start: u32,
     /// Which of the streamed heads it is from.
     pub head: u32,
-    pub notes: BlockNotes,
+    pub stats: BlockStats,
 }
 
 /// Whether probabilities follow from dot products by one fused operation and an exponential.
@@ -30,7 +30,7 @@ pub struct Block {
 /// The warp is converged, and the notes have been written.
 #[inline]
 pub unsafe fn is_plain(params: &Params) -> bool {
-    (uniform(arch::load_global(params.is_extreme)) == 0) & !params.scoring.alters() & !params.dropout.is_on()
+    (uniform(arch::load_global(params.is_extreme)) == 0) & !params.score_mod.is_active() & !params.dropout.is_on()
 }
 
 /// One fragment of a tile's rows. Every method needs a converged warp and the tile still kept, under the kernel's contract.
@@ -46,15 +46,15 @@ pub struct Fragment<'a, C> {
 }
 
 impl<'a, C: Config> Fragment<'a, C> {
-    const OWNS_KEYS: bool = C::PASS.owns_keys();
+    const IS_OVER_KEYS: bool = C::PASS.is_over_keys();
 
     #[inline]
-    pub unsafe fn new(params: &'a Params, rows: KeptRows, is_plain: bool) -> Self {
-        let notes = Self::own_notes(params, &rows.load());
-        let (shifts, deltas) = (notes.map(|note| note.shift), notes.map(|note| note.delta));
+    pub unsafe fn new(params: &'a Params, rows: SharedRows, is_plain: bool) -> Self {
+        let stats = Self::stationary_stats(params, &rows.load());
+        let (shifts, deltas) = (stats.map(|row_stats| row_stats.shift), stats.map(|row_stats| row_stats.delta));
         Self {
             params,
-            mask: Mask::new(&params.band, rows),
+            mask: Mask::new(&params.window, rows),
             is_plain,
             shifts,
             deltas,
@@ -64,9 +64,10 @@ impl<'a, C: Config> Fragment<'a, C> {
     }
 
     #[inline]
-    unsafe fn own_notes(params: &Params, rows: &Rows) -> [Note; 2] {
-        rows.mine()
-            .map(|query| Note::load(rows.tile.query_address(&params.notes, query), !Self::OWNS_KEYS & query.exists))
+    unsafe fn stationary_stats(params: &Params, rows: &Rows) -> [RowStats; 2] {
+        rows.mine().map(|query| {
+            RowStats::load(rows.tile.query_address(&params.stats, query), !Self::IS_OVER_KEYS & query.exists)
+        })
     }
 
     /// The part of [`Self::differentiate`] that can run while the second product is under way.
@@ -74,8 +75,8 @@ impl<'a, C: Config> Fragment<'a, C> {
     pub unsafe fn begin(&self, dots: &mut Scores<C>, block: Block) {
         if self.is_plain {
             self.mask.apply(dots, block.start, f32::NEG_INFINITY);
-            let unit = self.params.scoring.unit_log2;
-            self.update(dots, block, Field::Shift, |score, shift| arch::exp2(arch::fma(score, unit, shift)));
+            let scale = self.params.score_mod.scale_log2;
+            self.update(dots, block, Field::Shift, |score, shift| arch::exp2(arch::fma(score, scale, shift)));
         }
     }
 
@@ -83,15 +84,15 @@ impl<'a, C: Config> Fragment<'a, C> {
     /// probabilities that met the values.
     #[inline(always)]
     pub unsafe fn differentiate(&mut self, mut p: Scores<C>, mut dp: Scores<C>, block: Block) -> [Weights<C>; 2] {
-        let refines = !Self::OWNS_KEYS && self.params.refines_deltas != 0;
+        let refines = !Self::IS_OVER_KEYS && self.params.refines_deltas != 0;
         if self.is_plain {
             self.subtract_deltas(&mut dp, block);
             return [self.weigh(dp, p, refines), p.narrow()];
         }
-        let (dropout, mut kept) = (&self.params.dropout, Kept::ALL);
+        let (dropout, mut kept) = (&self.params.dropout, DropoutMask::ALL);
         if dropout.is_on() {
             let rows = &self.mask.rows.load();
-            kept = if Self::OWNS_KEYS {
+            kept = if Self::IS_OVER_KEYS {
                 dropout.draw::<C::Block, true>(rows, self.head(rows, block), block.start)
             } else {
                 dropout.draw::<C::Block, false>(rows, self.head(rows, block), block.start)
@@ -99,13 +100,13 @@ impl<'a, C: Config> Fragment<'a, C> {
             kept.apply(&mut dp, dropout.gain);
         }
         self.subtract_deltas(&mut dp, block);
-        let is_capped = self.params.scoring.is_capped();
+        let is_capped = self.params.score_mod.is_capped();
         if refines && is_capped {
             self.sum_residuals_first(&p, &dp, block);
         }
         self.probabilities(&mut p, &mut dp, block);
         let ds = self.weigh(dp, p, refines && !is_capped);
-        if C::PASS.weighs() && dropout.is_on() {
+        if C::PASS.computes_dv() && dropout.is_on() {
             kept.apply(&mut p, dropout.gain);
         }
         [ds, p.narrow()]
@@ -113,7 +114,7 @@ impl<'a, C: Config> Fragment<'a, C> {
 
     #[inline]
     unsafe fn subtract_deltas(&self, gradients: &mut Scores<C>, block: Block) {
-        if C::PASS.differentiates() {
+        if C::PASS.computes_ds() {
             self.update(gradients, block, Field::Delta, |gradient, delta| gradient - delta);
         }
     }
@@ -125,7 +126,7 @@ impl<'a, C: Config> Fragment<'a, C> {
         if are_residuals {
             self.sums.add_residuals(p, gradients);
         }
-        if !Self::OWNS_KEYS {
+        if !Self::IS_OVER_KEYS {
             self.sums.add_probabilities(&p);
         }
         gradients.update(|gradient, row, offset| gradient * *p.entry_mut(row, offset));
@@ -146,18 +147,20 @@ impl<'a, C: Config> Fragment<'a, C> {
     /// The way from dot products to probabilities that serves every option.
     #[inline(always)]
     unsafe fn probabilities<W: Extent>(&self, dots: &mut Accumulator<W>, gradients: &mut Accumulator<W>, block: Block) {
-        let scoring = &self.params.scoring;
-        scoring.differentiate(dots, gradients, self.mask.rows, |rows| self.head(rows, block), block.start);
+        let score_mod = &self.params.score_mod;
+        score_mod.differentiate(dots, gradients, self.mask.rows, |rows| self.head(rows, block), block.start);
         self.mask.apply(dots, block.start, f32::NEG_INFINITY);
         if uniform(arch::load_global(self.params.is_extreme)) != 0 {
             // Rounded as in the forward pass, a huge logit cancels its own LSE. Other queries keep their bits.
-            let per_unit = arch::reciprocal(scoring.unit);
+            let inverse_scale = arch::reciprocal(score_mod.scale);
             self.update(dots, block, Field::Lse, |score, lse| {
-                let excess = arch::min_nan(arch::fma(score, scoring.unit, 0.0) - lse, 1.0);
-                select_unpredictable(is_extreme(lse), excess * per_unit, score)
+                let excess = arch::min_nan(arch::fma(score, score_mod.scale, 0.0) - lse, 1.0);
+                select_unpredictable(is_extreme(lse), excess * inverse_scale, score)
             });
         }
-        self.update(dots, block, Field::Shift, |score, shift| arch::exp2(arch::fma(score, scoring.unit_log2, shift)));
+        self.update(dots, block, Field::Shift, |score, shift| {
+            arch::exp2(arch::fma(score, score_mod.scale_log2, shift))
+        });
     }
 
     /// The query head of a block.
@@ -166,7 +169,7 @@ impl<'a, C: Config> Fragment<'a, C> {
         rows.tile.head * self.params.heads + block.head
     }
 
-    /// Replaces each entry by `f(entry, a field of its query's note)`. Rows of keys come with the whole block.
+    /// Replaces each entry by `f(entry, a field of its query's row_stats)`. Rows of keys come with the whole block.
     #[inline]
     unsafe fn update<W: Extent>(
         &self,
@@ -175,19 +178,21 @@ impl<'a, C: Config> Fragment<'a, C> {
         field: Field,
         f: impl Fn(f32, f32) -> f32,
     ) {
-        if !Self::OWNS_KEYS {
+        if !Self::IS_OVER_KEYS {
             let own = match field {
                 Field::Shift => self.shifts,
                 Field::Delta => self.deltas,
-                Field::Lse => Self::own_notes(self.params, &self.mask.rows.load()).map(|note| note.lse),
+                Field::Lse => {
+                    Self::stationary_stats(self.params, &self.mask.rows.load()).map(|row_stats| row_stats.lse)
+                }
             };
             return entries.update(|entry, row, _| f(entry, own[row]));
         }
         for pair in 0..W::N / 16 {
-            let notes = block.notes.load::<W>(field, pair);
+            let stats = block.stats.load::<W>(field, pair);
             for i in 0..8 {
                 let entry = &mut entries.fragments_mut()[2 * pair + i / 4][i % 4];
-                *entry = f(*entry, notes[i / 4 * 2 + i % 2]);
+                *entry = f(*entry, stats[i / 4 * 2 + i % 2]);
             }
         }
     }
@@ -195,9 +200,9 @@ impl<'a, C: Config> Fragment<'a, C> {
     /// Ends the tile, and returns the factor on each row of its gradients.
     #[inline]
     pub unsafe fn finish(&self, rows: &Rows) -> [f32; 2] {
-        if Self::OWNS_KEYS || self.params.has_all_keys == 0 {
+        if Self::IS_OVER_KEYS || self.params.has_all_keys == 0 {
             return [1.0; 2];
         }
-        self.sums.refine_notes(self.params, rows, [self.shifts, self.deltas])
+        self.sums.refine_stats(self.params, rows, [self.shifts, self.deltas])
     }
 }

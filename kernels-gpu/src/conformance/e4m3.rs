@@ -8,7 +8,7 @@
 use super::wgmma::{operand, pin_all};
 use super::{Params, Records};
 use crate::arch::*;
-use crate::variants::{Family, Purpose};
+use crate::kernel::{Family, Purpose};
 
 const THREADS: u32 = 128;
 pub const RECORDS: usize = 3 + 2 + 3;

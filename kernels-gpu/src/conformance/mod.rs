@@ -4,7 +4,7 @@
 //! Each thread writes its module's `RECORDS` records of four words to an output that starts as zeros.
 
 use crate::arch::{block_idx, store_global_x4, thread_idx};
-use crate::variants::Kernel;
+use crate::kernel::Kernel;
 
 pub mod e4m3;
 pub mod memory;

@@ -2,7 +2,7 @@
 
 use super::{Params, Records};
 use crate::arch::*;
-use crate::variants::{Family, Purpose};
+use crate::kernel::{Family, Purpose};
 
 const THREADS: u32 = 64;
 pub const RECORDS: usize = 3;

@@ -2,15 +2,17 @@
 
 use super::{Config, KeyStage, ROWS, STAGES, THREADS, WARPS, partial};
 use crate::arch;
-use crate::dropout::Kept;
+use crate::dropout::DropoutMask;
 use crate::mask::Mask;
 use crate::params::Forward;
-use crate::schedule::{KeptRows, Piece, Tile};
-use crate::softmax::{Running, Scoring};
+use crate::score::ScoreMod;
+use crate::softmax::OnlineSoftmax;
+use crate::split::Split;
 use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, warp, widening};
+use crate::work::{SharedRows, WorkTile};
 
 /// How the warps divide a tile: by fragments of rows first, and those left over by keys.
-pub struct Team {
+pub struct WarpLayout {
     /// The rows up to the last that exists.
     pub rows: u32,
     /// Warps that share a fragment of rows.
@@ -22,11 +24,11 @@ pub struct Team {
     warp: u32,
 }
 
-impl Team {
+impl WarpLayout {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn new<C: Config>(tile: &Tile) -> Self {
+    pub unsafe fn new<C: Config>(tile: &WorkTile) -> Self {
         let rows = (tile.sequence.queries - tile.token).min(ROWS >> tile.pack) << tile.pack;
         let (warp, row_bits) = (warp(), (rows > 16) as u32 + (rows > 32) as u32);
         let key_warps = (WARPS >> row_bits).min((C::Keys::N / C::Step::N) as u32);
@@ -35,7 +37,7 @@ impl Team {
 
     /// Where the warp at `seat` leaves a row, in place of the stages.
     #[inline]
-    pub fn stash<C: Config>(&self, seat: u32, row: u32) -> u32 {
+    pub fn store_partial<C: Config>(&self, seat: u32, row: u32) -> u32 {
         arch::shared_base() + (seat * self.rows + row) * partial::shared_bytes::<C::Dim>()
     }
 
@@ -53,11 +55,11 @@ impl Team {
 #[inline]
 pub unsafe fn attend<C: Config>(
     params: &Forward,
-    Piece { tile, blocks, .. }: &Piece,
-    team: &Team,
+    Split { tile, blocks, .. }: &Split,
+    warps: &WarpLayout,
     meanwhile: impl FnOnce(),
-) -> (Tile, Scoring) {
-    let address = arch::shared_base() + STAGES * KeyStage::<C>::BYTES + team.warp * Tile::BYTES;
+) -> (WorkTile, ScoreMod) {
+    let address = arch::shared_base() + STAGES * KeyStage::<C>::BYTES + warps.warp * WorkTile::BYTES;
     tile.keep(address);
     // The queries pass through the last stage, or stay there if they are too wide for the registers.
     let holds_queries = C::Dim::N <= 128;
@@ -65,7 +67,7 @@ pub unsafe fn attend<C: Config>(
     let stage = |block: u32| KeyStage::<C>::nth(arch::shared_base(), (block - blocks.start) % stages);
     let start_loading = |block: u32| {
         if block < blocks.end {
-            stage(block).start_loading(THREADS, params, &Tile::load(address).0, Some(address), block);
+            stage(block).start_loading(THREADS, params, &WorkTile::load(address).0, Some(address), block);
         }
     };
     let finish_loading = || {
@@ -81,9 +83,9 @@ pub unsafe fn attend<C: Config>(
         arch::shared_base() + (STAGES - 1) * KeyStage::<C>::BYTES,
     );
     let start_loading_queries = || {
-        let source = |_, row| (tile.query_address(&params.q, tile.query(row)), row < team.rows);
+        let source = |_, row| (tile.query_address(&params.q, tile.query(row)), row < warps.rows);
         // The usual tile is one fragment, and its latency counts.
-        if team.rows <= 16 {
+        if warps.rows <= 16 {
             q.part::<N<16>>(0).copy_rows(Threads::all(THREADS), params.head_dim, source);
         } else {
             q.copy_rows(Threads::all(THREADS), params.head_dim, source);
@@ -97,42 +99,43 @@ pub unsafe fn attend<C: Config>(
     }
     arch::cp_async_commit();
     meanwhile();
-    let mask = Mask::new(&params.band, KeptRows { address, first: team.first_row });
-    let scoring = params.scoring_of::<C::Cached>(tile);
+    let mask = Mask::new(&params.window, SharedRows { address, first: warps.first_row });
+    let score_mod = params.score_mod_of::<C::Cached>(tile);
     finish_loading();
     let load = |first, step| if C::IS_FP8 { q.left_operand_by_quads(first, step) } else { q.left_operand(first, step) };
     let held = if holds_queries {
-        Operand::<C::Element, C::Dim>::from_steps(|step| load(if team.attends() { team.first_row } else { 0 }, step))
+        Operand::<C::Element, C::Dim>::from_steps(|step| load(if warps.attends() { warps.first_row } else { 0 }, step))
     } else {
         Operand::zero()
     };
-    let q = |step| if holds_queries { held.step(step) } else { load(team.first_row, step) };
+    let q = |step| if holds_queries { held.step(step) } else { load(warps.first_row, step) };
 
-    let (mut softmax, mut values) = (Running::new(), Accumulator::zero());
+    let (mut softmax, mut values) = (OnlineSoftmax::new(), Accumulator::zero());
     for block in blocks.clone() {
         finish_loading();
         start_loading(block + stages - 1);
         arch::cp_async_commit();
-        let mut first = if team.attends() { team.seat * C::Step::N as u32 } else { C::Keys::N as u32 };
+        let mut first = if warps.attends() { warps.seat * C::Step::N as u32 } else { C::Keys::N as u32 };
         while first < C::Keys::N as u32 {
             let start = block * C::Keys::N as u32 + first;
             let mut scores = dot_products::<C>(q, stage(block).k.part(first));
-            scoring.apply::<_, true>(&mut scores, mask.rows, start);
+            score_mod.apply::<_, true>(&mut scores, mask.rows, start);
             mask.apply(&mut scores, start, f32::NEG_INFINITY);
-            let weights = softmax.weigh(scores, &mut values, &scoring, Kept::ALL);
+            let weights = softmax.weigh(scores, &mut values, &score_mod, DropoutMask::ALL);
             add_values::<C>(&mut values, weights, stage(block).v.part(first));
-            first += team.key_warps * C::Step::N as u32;
+            first += warps.key_warps * C::Step::N as u32;
         }
     }
 
     arch::sync_threads();
-    if team.attends() {
-        let place =
-            |row: u32| (team.first_row + row < team.rows).then(|| team.stash::<C>(team.seat, team.first_row + row));
-        partial::stash::<C>(&values, softmax.tallies(), place);
+    if warps.attends() {
+        let place = |row: u32| {
+            (warps.first_row + row < warps.rows).then(|| warps.store_partial::<C>(warps.seat, warps.first_row + row))
+        };
+        partial::store_partial::<C>(&values, softmax.maxes_and_sums(), place);
     }
     arch::sync_threads();
-    (Tile::load(address).0, scoring)
+    (WorkTile::load(address).0, score_mod)
 }
 
 /// The keys or the values of one step.

@@ -5,19 +5,19 @@
 
 mod attend;
 mod partial;
-mod tickets;
 
 pub use partial::record_bytes;
 
 use crate::arch;
 use crate::forward::stage::Stage;
-use crate::params::{Cuts, Forward, Tensor};
-use crate::schedule::{Piece, Pieces, Query, Tile};
+use crate::kernel::Family;
+use crate::params::Forward;
+use crate::split::{Partition, Semaphore, Split, Splits};
+use crate::tensor::Tensor;
 use crate::tile::{Element, Extent, Storage};
-use crate::variants::Family;
-use attend::{Team, attend};
+use crate::work::{Query, WorkTile};
+use attend::{WarpLayout, attend};
 use partial::Partial;
-use tickets::Tickets;
 
 /// The rows of a tile.
 pub const ROWS: u32 = 64;
@@ -32,14 +32,14 @@ const STAGES: u32 = 3;
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
     pub forward: Forward,
-    pub cuts: Cuts,
+    pub partition: Partition,
     /// [`COUNTER_BYTES`] for each block, which may hold anything.
     pub counters: u64,
     /// Where the first piece of each query's tile leaves its record. If tiles are cut where shares end, the batch axis
     /// counts shares and columns, and tokens and heads count from the tile's first.
     pub records: Tensor,
     /// The bytes from one piece's record to the next one's.
-    pub piece_stride: u64,
+    pub split_stride: u64,
     /// For cuts by length: 1 if tokens count through a packed batch, and 0 if from their sequence's start.
     pub packs_records: u32,
 }
@@ -64,7 +64,7 @@ type KeyStage<C> = Stage<<C as Config>::Cached, <C as Config>::Keys, <C as Confi
 
 /// The shared memory of a block: the stages, each warp's copy of the tile, and a word for the tickets.
 pub(crate) const fn shared_bytes<C: Config>() -> u32 {
-    STAGES * KeyStage::<C>::BYTES + WARPS * Tile::BYTES + Tickets::SHARED_BYTES
+    STAGES * KeyStage::<C>::BYTES + WARPS * WorkTile::BYTES + Semaphore::SHARED_BYTES
 }
 
 /// One thread of the kernel.
@@ -78,8 +78,8 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         arch::wait_for_previous_grid();
         arch::allow_next_grid();
     }
-    let Forward { schedule, band, .. } = &params.forward;
-    let mut pieces = Pieces::new(schedule, band, &params.cuts, C::Keys::N as u32);
+    let Forward { schedule, window, .. } = &params.forward;
+    let mut pieces = Splits::new(schedule, window, &params.partition, C::Keys::N as u32);
     while let Some(piece) = pieces.next() {
         work_on::<C>(params, &piece);
         arch::sync_threads();
@@ -87,35 +87,36 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
 }
 
 #[inline]
-unsafe fn work_on<C: Config>(params: &Params, piece: &Piece) {
-    let (forward, team) = (&params.forward, Team::new::<C>(&piece.tile));
+unsafe fn work_on<C: Config>(params: &Params, piece: &Split) {
+    let (forward, warps) = (&params.forward, WarpLayout::new::<C>(&piece.tile));
     // Only one tile leaves a share. The others that start there are one block's, and use its second counter in turn.
     let first_block = piece.first_share * forward.schedule.sequence_columns() + piece.column;
     let counter = params.counters + first_block as u64 * COUNTER_BYTES + 8 * piece.is_within_share as u64;
-    let tickets = Tickets::new(counter, piece.count, arch::shared_base() + shared_bytes::<C>() - Tickets::SHARED_BYTES);
+    let semaphore =
+        Semaphore::new(counter, piece.count, arch::shared_base() + shared_bytes::<C>() - Semaphore::SHARED_BYTES);
 
-    let (tile, scoring) = &attend::<C>(forward, piece, &team, || tickets.open());
-    let record = |query, index: u32| first_record(params, piece, tile, query) + index as u64 * params.piece_stride;
-    for_each_part::<C>(forward, tile, team.rows, |row, query, column| {
-        let load = |seat| Partial::load_shared::<C::Dim>(team.stash::<C>(seat, row), column);
-        let merged = Partial::merge::<{ WARPS as usize }>(team.key_warps, scoring, load);
+    let (tile, score_mod) = &attend::<C>(forward, piece, &warps, || semaphore.open());
+    let record = |query, index: u32| first_record(params, piece, tile, query) + index as u64 * params.split_stride;
+    for_each_part::<C>(forward, tile, warps.rows, |row, query, column| {
+        let load = |seat| Partial::load_shared::<C::Dim>(warps.store_partial::<C>(seat, row), column);
+        let merged = Partial::merge::<{ WARPS as usize }>(warps.key_warps, score_mod, load);
         if piece.count == 1 {
-            merged.finish::<C>(forward, scoring, tile, query, column);
+            merged.finish::<C>(forward, score_mod, tile, query, column);
         } else {
             merged.store(record(query, piece.index), column, forward.value_dim);
         }
     });
-    if tickets.is_last() {
-        for_each_part::<C>(forward, tile, team.rows, |_, query, column| {
+    if semaphore.is_last() {
+        for_each_part::<C>(forward, tile, warps.rows, |_, query, column| {
             let load = |index| Partial::load(record(query, index), column, forward.value_dim);
-            Partial::merge::<16>(piece.count, scoring, load).finish::<C>(forward, scoring, tile, query, column);
+            Partial::merge::<16>(piece.count, score_mod, load).finish::<C>(forward, score_mod, tile, query, column);
         });
     }
 }
 
 /// Deals the tile's output to the threads, four columns at a time, as `(row, query, first column)`. The lanes diverge.
 #[inline]
-unsafe fn for_each_part<C: Config>(forward: &Forward, tile: &Tile, rows: u32, work: impl Fn(u32, Query, u32)) {
+unsafe fn for_each_part<C: Config>(forward: &Forward, tile: &WorkTile, rows: u32, work: impl Fn(u32, Query, u32)) {
     let per_row = C::Dim::N as u32 / 4;
     let (mut row, column) = (arch::thread_idx() / per_row, arch::thread_idx() % per_row * 4);
     while row < rows {
@@ -130,8 +131,8 @@ unsafe fn for_each_part<C: Config>(forward: &Forward, tile: &Tile, rows: u32, wo
 
 /// Where the first piece of a tile leaves a query's record.
 #[inline]
-fn first_record(params: &Params, Piece { first_share, column, .. }: &Piece, tile: &Tile, query: Query) -> u64 {
-    if params.cuts.splits != 0 {
+fn first_record(params: &Params, Split { first_share, column, .. }: &Split, tile: &WorkTile, query: Query) -> u64 {
+    if params.partition.splits != 0 {
         let token = params.packs_records * tile.sequence.first_query + query.token;
         return params.records.row(tile.sequence.batch, token, query.head);
     }

@@ -1,14 +1,15 @@
 //! The result of a query over some of its keys, and the *records* that hold one in shared or global memory.
 //!
-//! A record is the weighted values in f32, then their [`Tally`]. Keeping the peak apart from the
+//! A record is the weighted values in f32, then their [`MaxAndSum`]. Keeping the peak apart from the
 //! sum, and not as an LSE, keeps the merge exact for logits of any size.
 
 use super::Config;
 use crate::arch;
 use crate::params::Forward;
-use crate::schedule::{Query, Tile};
-use crate::softmax::{Scoring, Tally};
+use crate::score::ScoreMod;
+use crate::softmax::MaxAndSum;
 use crate::tile::{Accumulator, Element, Extent, column, lane, widening};
+use crate::work::{Query, WorkTile};
 use core::hint::select_unpredictable;
 
 /// The size of a record in global memory.
@@ -26,7 +27,11 @@ pub const fn shared_bytes<W: Extent>() -> u32 {
 /// # Safety
 /// Nothing else is using those places.
 #[inline]
-pub unsafe fn stash<C: Config>(values: &Accumulator<C::Dim>, tallies: [Tally; 2], place: impl Fn(u32) -> Option<u32>) {
+pub unsafe fn store_partial<C: Config>(
+    values: &Accumulator<C::Dim>,
+    maxes_and_sums: [MaxAndSum; 2],
+    place: impl Fn(u32) -> Option<u32>,
+) {
     for row in 0..2 {
         let place = place(lane() / 4 + 8 * row as u32);
         let (record, wanted) = (place.unwrap_or(0), place.is_some());
@@ -38,7 +43,7 @@ pub unsafe fn stash<C: Config>(values: &Accumulator<C::Dim>, tallies: [Tally; 2]
             };
             arch::store_shared_x2(record + 4 * at, pair.map(f32::to_bits), wanted);
         }
-        let tally = [tallies[row].peak, tallies[row].sum].map(f32::to_bits);
+        let tally = [maxes_and_sums[row].peak, maxes_and_sums[row].sum].map(f32::to_bits);
         arch::store_shared_x2(record + 4 * C::Dim::N as u32, tally, wanted & (column() == 0));
     }
 }
@@ -47,22 +52,22 @@ pub unsafe fn stash<C: Config>(values: &Accumulator<C::Dim>, tallies: [Tally; 2]
 #[derive(Clone, Copy)]
 pub struct Partial {
     values: [f32; 4],
-    tally: Tally,
+    tally: MaxAndSum,
 }
 
 impl Partial {
-    const EMPTY: Self = Self { values: [0.0; 4], tally: Tally::EMPTY };
+    const EMPTY: Self = Self { values: [0.0; 4], tally: MaxAndSum::EMPTY };
 
     #[inline]
     fn from_bits(values: [u32; 4], peak: u32, sum: u32) -> Self {
         Self {
             values: values.map(f32::from_bits),
-            tally: Tally { peak: f32::from_bits(peak), sum: f32::from_bits(sum) },
+            tally: MaxAndSum { peak: f32::from_bits(peak), sum: f32::from_bits(sum) },
         }
     }
 
     /// # Safety
-    /// A barrier orders this after [`stash`].
+    /// A barrier orders this after [`store_partial`].
     #[inline]
     pub unsafe fn load_shared<W: Extent>(record: u32, column: u32) -> Self {
         let [peak, sum] = arch::load_shared_x2(record + 4 * W::N as u32);
@@ -88,18 +93,18 @@ impl Partial {
 
     /// Merges `count` results in their order, with `BATCH` calls of `load(index)` under way at a time.
     #[inline]
-    pub fn merge<const BATCH: usize>(count: u32, scoring: &Scoring, load: impl Fn(u32) -> Self) -> Self {
+    pub fn merge<const BATCH: usize>(count: u32, score_mod: &ScoreMod, load: impl Fn(u32) -> Self) -> Self {
         let (mut merged, mut first) = (Self::EMPTY, 0);
         while first < count {
             // Places past the end repeat the last result, and get no weight.
             let parts: [Self; BATCH] = core::array::from_fn(|i| load((first + i as u32).min(count - 1)));
-            let correction =
-                merged.tally.raise(parts.map(|part| part.tally.peak).into_iter().fold(f32::MIN, arch::max), scoring);
-            merged.values = merged.values.map(|value| value * correction);
+            let rescale =
+                merged.tally.raise(parts.map(|part| part.tally.peak).into_iter().fold(f32::MIN, arch::max), score_mod);
+            merged.values = merged.values.map(|value| value * rescale);
             for i in 0..BATCH {
                 let Self { values, tally } = parts[i];
                 let weight =
-                    select_unpredictable((i as u32) < count - first, merged.tally.weight(tally.peak, scoring), 0.0);
+                    select_unpredictable((i as u32) < count - first, merged.tally.weight(tally.peak, score_mod), 0.0);
                 merged.values = core::array::from_fn(|j| arch::fma(weight, values[j], merged.values[j]));
                 merged.tally.sum = arch::fma(weight, tally.sum, merged.tally.sum);
             }
@@ -113,9 +118,16 @@ impl Partial {
     /// # Safety
     /// `params` describes the tensors that the query is in.
     #[inline]
-    pub unsafe fn finish<C: Config>(self, params: &Forward, scoring: &Scoring, tile: &Tile, query: Query, column: u32) {
-        let keys = params.band.span(tile, query.token);
-        let total = scoring.with_sink(self.tally.total::<C::Element>(scoring).unless_blind(keys), query);
+    pub unsafe fn finish<C: Config>(
+        self,
+        params: &Forward,
+        score_mod: &ScoreMod,
+        tile: &WorkTile,
+        query: Query,
+        column: u32,
+    ) {
+        let keys = params.window.key_range(tile, query.token);
+        let total = self.tally.total::<C::Element>(score_mod).unless_masked(keys).with_sink(score_mod, query);
         let factor = total.normaliser * params.value_descale::<C::Cached>(tile);
         let [a, b, c, d] = self.values.map(|value| if keys.is_empty() { 0.0 } else { value * factor });
         arch::store_global_x2(

@@ -1,25 +1,25 @@
 //! The forward pass: one main loop for each GPU generation, and the ending that they share.
 
 pub mod ampere;
-mod finish;
+mod epilogue;
+mod fallback;
 pub mod hopper;
-mod redo;
 pub mod stage;
 
-use crate::dropout::Kept;
+use crate::config::Config;
+use crate::dropout::DropoutMask;
 use crate::params::Forward;
-use crate::schedule::{KeptRows, Tile};
 use crate::tile::{Bf16, Element, Extent, Storage};
-use crate::variants::Config;
+use crate::work::{SharedRows, WorkTile};
 
 /// The weights that dropout keeps, of the keys from `start`.
 ///
 /// # Safety
 /// The warp is converged, the rows' tile is still kept, and the generator's state is readable.
 #[inline]
-unsafe fn kept<C: Config, W: Extent>(params: &Forward, rows: KeptRows, start: u32) -> Kept {
+unsafe fn kept<C: Config, W: Extent>(params: &Forward, rows: SharedRows, start: u32) -> DropoutMask {
     if !C::VARIANT.drops {
-        return Kept::ALL;
+        return DropoutMask::ALL;
     }
     let rows = rows.load();
     params.dropout.draw::<W, false>(&rows, rows.tile.head, start)
@@ -30,7 +30,7 @@ unsafe fn kept<C: Config, W: Extent>(params: &Forward, rows: KeptRows, start: u3
 /// # Safety
 /// The descales are readable.
 #[inline]
-unsafe fn gain<C: Config>(params: &Forward, tile: &Tile) -> f32 {
+unsafe fn gain<C: Config>(params: &Forward, tile: &WorkTile) -> f32 {
     if C::VARIANT.drops { params.dropout.gain } else { params.value_descale::<C::Element>(tile) }
 }
 

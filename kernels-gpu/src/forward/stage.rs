@@ -1,9 +1,10 @@
 //! A block of keys and values in shared memory, which all threads fill with `cp.async`.
 
 use crate::arch;
-use crate::params::{Forward, Tensor};
-use crate::schedule::{Slot, Tile};
+use crate::params::Forward;
+use crate::tensor::Tensor;
 use crate::tile::{Extent, Shared, Storage, Threads};
+use crate::work::{Slot, WorkTile};
 
 /// The most rows of a block that one thread copies from.
 const MOST_PASSES: usize = 8;
@@ -31,7 +32,7 @@ impl<E: Storage, Keys: Extent, D: Extent, DV: Extent> Stage<E, Keys, D, DV> {
     /// As [`Shared::copy_rows`], and `params` describes the tensors that the tile is in. If they are paged, the tile is
     /// `kept` in shared memory, with extra words of zero.
     #[inline]
-    pub unsafe fn start_loading(&self, threads: u32, params: &Forward, tile: &Tile, kept: Option<u32>, block: u32) {
+    pub unsafe fn start_loading(&self, threads: u32, params: &Forward, tile: &WorkTile, kept: Option<u32>, block: u32) {
         let start = block * Keys::N as u32;
         if let Some(kept) = kept
             && params.schedule.cache.is_paged()
@@ -48,7 +49,7 @@ impl<E: Storage, Keys: Extent, D: Extent, DV: Extent> Stage<E, Keys, D, DV> {
     #[inline]
     unsafe fn start_loading_pages(&self, threads: u32, params: &Forward, kept: u32, start: u32) {
         // What follows from a load stays out of the main loop's registers: the tile, and by its zero the thread's place.
-        let (tile, [zero, _]) = Tile::load(kept);
+        let (tile, [zero, _]) = WorkTile::load(kept);
         let (apart, threads) = (threads / 8, Threads { count: threads, own: arch::thread_idx() + zero });
         // All pages are looked up before the first copy, so that the reads overlap.
         let mut slots = [Slot::default(); MOST_PASSES];

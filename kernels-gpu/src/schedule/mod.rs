@@ -1,23 +1,14 @@
 //! How a problem is cut into tiles of queries, and which block of threads takes which tile.
 
-mod cache;
-mod divisor;
-mod packed;
-mod pieces;
 pub(crate) mod queue;
-mod tile;
+mod varlen;
 
-pub use cache::Cache;
-pub(crate) use cache::Slot;
-pub use divisor::Divisor;
-pub(crate) use divisor::divide;
-pub use packed::Offsets;
-pub use pieces::Cuts;
-pub(crate) use pieces::{Piece, Pieces};
-pub(crate) use tile::{KeptRows, Query, Rows, Sequence, Tile};
+pub use varlen::Offsets;
 
 use crate::arch;
+use crate::divisor::divide;
 use crate::tile::{any, lane, uniform};
+use crate::work::{Cache, Sequence, WorkTile};
 
 /// The tiles of a problem, numbered in the order in which they are worked on.
 ///
@@ -66,7 +57,7 @@ impl Schedule {
     /// # Safety
     /// The warp is converged, and the offsets are readable.
     #[inline]
-    pub(crate) unsafe fn tile(&self, number: u32) -> Option<Tile> {
+    pub(crate) unsafe fn tile(&self, number: u32) -> Option<WorkTile> {
         let before_tail = self.columns - self.tail_columns;
         let first_column = (divide(number, self.packs() * self.column_tiles).0 * self.packs()).min(before_tail);
         let width = if first_column == before_tail { self.tail_columns } else { self.packs() };
@@ -74,7 +65,7 @@ impl Schedule {
         let (batch, column) = divide(first_column + column, self.sequence_columns());
 
         let slot = if self.ascends != 0 { place } else { self.column_tiles - 1 - place };
-        let part = if self.is_packed() { packed::owner(self, slot) } else { batch };
+        let part = if self.is_packed() { varlen::owner(self, slot) } else { batch };
         let sequence = self.sequence(part);
         let first_slot = if self.is_packed() { divide(sequence.first_query, self.tile_tokens).0 + part } else { 0 };
         let token = slot.wrapping_sub(first_slot) as u64 * self.tile_tokens as u64;
@@ -128,25 +119,32 @@ impl Schedule {
     }
 
     #[inline]
-    fn takes(&self, sequence: &Sequence) -> bool {
+    pub(crate) fn takes(&self, sequence: &Sequence) -> bool {
         (self.fewest_queries <= sequence.queries) & (sequence.queries <= self.most_queries)
     }
 
     /// The tile that starts at a token, in one of the sequence's columns.
     #[inline]
-    fn tile_of(&self, sequence: Sequence, token: u32, column: u32) -> Tile {
+    pub(crate) fn tile_of(&self, sequence: Sequence, token: u32, column: u32) -> WorkTile {
         let (kv_head, pack_index) = if self.packs() == 1 { (column, 0) } else { divide(column, self.packs()) };
         let head = pack_index << self.pack;
-        Tile { sequence, token, head: kv_head * self.group + head, heads: self.group - head, pack: self.pack, kv_head }
+        WorkTile {
+            sequence,
+            token,
+            head: kv_head * self.group + head,
+            heads: self.group - head,
+            pack: self.pack,
+            kv_head,
+        }
     }
 }
 
 /// Hands tiles to one block of a persistent grid.
-struct Dealer {
+struct TileScheduler {
     round: u32,
 }
 
-impl Dealer {
+impl TileScheduler {
     #[inline]
     pub fn new() -> Self {
         Self { round: 0 }
@@ -157,7 +155,7 @@ impl Dealer {
     /// # Safety
     /// One converged warp of the block calls it, and the counter and offsets are valid.
     #[inline]
-    pub unsafe fn next(&mut self, schedule: &Schedule) -> Option<Tile> {
+    pub unsafe fn next(&mut self, schedule: &Schedule) -> Option<WorkTile> {
         let [seat, seats] = [arch::block_idx(), arch::grid_dim()];
         loop {
             let number = if self.round > 0 && schedule.counter != 0 {

@@ -1,18 +1,19 @@
 //! The queue by which one warp of a persistent block draws tiles and tells the others what to work on.
 
-use super::{Dealer, Schedule, Tile};
+use super::{Schedule, TileScheduler};
 use crate::arch;
-use crate::mask::Band;
-use crate::tile::{Consumer, Producer, Ring, Warpgroup, uniform};
+use crate::mask::Window;
+use crate::tile::{Consumer, Pipeline, Producer, Warpgroup, uniform};
+use crate::work::WorkTile;
 use core::ops::Range;
 
 /// The attending warps hold two slots between tiles, while the loader fills a third.
 pub const SLOTS: u32 = 4;
-pub const SLOT_BYTES: u32 = Tile::BYTES;
+pub const SLOT_BYTES: u32 = WorkTile::BYTES;
 
 /// A tile and the blocks of keys that it visits, which are never none.
 pub struct Job {
-    pub tile: Tile,
+    pub tile: WorkTile,
     pub blocks: Range<u32>,
 }
 
@@ -39,10 +40,10 @@ impl Job {
 /// # Safety
 /// The warp is converged, the ring is initialised, and the schedule's counter and lists are valid.
 #[inline]
-pub unsafe fn deal(schedule: &Schedule, band: &Band, block_keys: u32, ring: Ring) {
-    let (mut dealer, mut slots) = (Dealer::new(), Producer::new(ring));
-    while let Some(tile) = dealer.next(schedule) {
-        let (blocks, slot) = (band.blocks(&tile, schedule.tile_tokens, block_keys), slots.acquire());
+pub unsafe fn deal(schedule: &Schedule, window: &Window, block_keys: u32, pipeline: Pipeline) {
+    let (mut scheduler, mut slots) = (TileScheduler::new(), Producer::new(pipeline));
+    while let Some(tile) = scheduler.next(schedule) {
+        let (blocks, slot) = (window.blocks(&tile, schedule.tile_tokens, block_keys), slots.acquire());
         if arch::elect_one() {
             tile.store(slot.address, [blocks.start, blocks.end]);
             slot.publish();
@@ -61,8 +62,8 @@ pub struct Receiver(Consumer);
 
 impl Receiver {
     #[inline]
-    pub fn new(ring: Ring) -> Self {
-        Self(Consumer::new(ring))
+    pub fn new(pipeline: Pipeline) -> Self {
+        Self(Consumer::new(pipeline))
     }
 
     /// Whether there is a job `ahead` places after the current one.
@@ -80,7 +81,7 @@ impl Receiver {
     /// See the type. There is a current job.
     #[inline]
     pub unsafe fn job(&self) -> Job {
-        let (tile, [start, end]) = Tile::load(self.0.wait());
+        let (tile, [start, end]) = WorkTile::load(self.0.wait());
         Job { tile, blocks: uniform(start)..uniform(end) }
     }
 
@@ -90,7 +91,7 @@ impl Receiver {
     /// See the type. [`Self::has_job`] has seen the current job.
     #[inline]
     pub unsafe fn tile_address(&self) -> u32 {
-        self.0.wait_if(false)
+        self.0.stage()
     }
 
     /// Moves on to the next job.

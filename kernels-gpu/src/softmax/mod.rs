@@ -5,27 +5,28 @@
 //! The modes differ in how the reference follows the maximum ([`Reference`]) and where weights are summed ([`RowSum`]).
 //!
 //! For each block a kernel calls [`Softmax::follow`], [`Softmax::weigh`] and [`Softmax::narrow`], applies the
-//! correction to its [`Weighted`], and adds the block's product to it. A trailing reference also needs [`Softmax::trail`], and
+//! correction to its [`Output`], and adds the block's product to it. A trailing reference also needs [`Softmax::trail`], and
 //! [`Softmax::narrow_and_trail`] in place of `narrow`.
 
 mod exp2;
+mod online;
+mod output;
 mod reference;
-mod reserve;
-mod running;
-mod scoring;
+mod result;
+mod second_level;
 mod tensorized;
-mod weighted;
 
-pub use reserve::Reserve;
-pub use running::{Running, Tally};
-pub use scoring::Scoring;
-pub use weighted::{Correction, Weighted};
+pub use online::{MaxAndSum, OnlineSoftmax};
+pub use output::{Output, Rescale};
+pub use result::RowResult;
+pub use second_level::SecondLevel;
 
 use crate::arch::{self, Format};
-use crate::dropout::Kept;
-use crate::mask::Span;
+use crate::config::{Config, Reference, RowSum, is_among};
+use crate::dropout::DropoutMask;
+use crate::mask::KeyRange;
+use crate::score::ScoreMod;
 use crate::tile::{Accumulator, Extent, Operand, Storage, across_row};
-use crate::variants::{Config, Reference, RowSum, is_among};
 use core::f32::consts::LN_2;
 use core::marker::PhantomData;
 
@@ -38,29 +39,6 @@ pub struct Softmax<C> {
     /// This lane's share of each row's sum of weights, as far as the tensor cores do not hold it.
     sum: [f32; 2],
     config: PhantomData<C>,
-}
-
-/// The end of one row's softmax.
-#[derive(Clone, Copy)]
-pub struct Total {
-    /// One over the sum of the weights.
-    pub normaliser: f32,
-    pub lse: f32,
-    /// False if the guard rejects the row, which must then be computed again.
-    pub is_sound: bool,
-}
-
-impl Total {
-    /// A row that sees no key.
-    pub const BLIND: Self = Self { normaliser: 0.0, lse: f32::NEG_INFINITY, is_sound: true };
-
-    /// [`Self::BLIND`] if there are no `keys`. It selects, so that the lanes stay converged.
-    #[inline]
-    pub fn unless_blind(self, keys: Span) -> Self {
-        let select = |blind, own| core::hint::select_unpredictable(keys.is_empty(), blind, own);
-        let (normaliser, lse) = (select(Self::BLIND.normaliser, self.normaliser), select(Self::BLIND.lse, self.lse));
-        Self { normaliser, lse, is_sound: self.is_sound | keys.is_empty() }
-    }
 }
 
 impl<C: Config> Softmax<C> {
@@ -79,13 +57,13 @@ impl<C: Config> Softmax<C> {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn weigh(&mut self, scores: &mut Accumulator<C::Keys>, scoring: &Scoring, kept: Kept) {
+    pub unsafe fn weigh(&mut self, scores: &mut Accumulator<C::Keys>, score_mod: &ScoreMod, kept: DropoutMask) {
         for j in 0..C::Keys::N / 8 {
             let (fragment, shift) = (&mut scores.fragments_mut()[j], self.references().map(|reference| -reference));
             let exponents = if is_among(C::VARIANT.tensor_scale, j) {
-                tensorized::scale_and_add(*fragment, scoring.unit_log2, shift)
+                tensorized::scale_and_add(*fragment, score_mod.scale_log2, shift)
             } else {
-                core::array::from_fn(|i| arch::fma(fragment[i], scoring.unit_log2, shift[i / 2]))
+                core::array::from_fn(|i| arch::fma(fragment[i], score_mod.scale_log2, shift[i / 2]))
             };
             let by_cubic = is_among(C::VARIANT.polynomial, j);
             *fragment = exponents.map(|x| if by_cubic { exp2::cubic(x, Self::MAY_OVERFLOW) } else { arch::exp2(x) });
@@ -119,29 +97,29 @@ impl<C: Config> Softmax<C> {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn finish(&self, weighted: &Weighted<C>, spans: [Span; 2]) -> [Total; 2] {
+    pub unsafe fn finish(&self, output: &Output<C>, key_ranges: [KeyRange; 2]) -> [RowResult; 2] {
         // An infinity or a NaN survives the addition. A sum of huge finite values may overflow, at the cost of a redo.
-        let checksum = weighted.values.reduce(|a, b| a + b);
+        let checksum = output.values.reduce(|a, b| a + b);
         let largest_reference = if Self::IS_GROUPED { tensorized::LARGEST_REFERENCE } else { LARGEST_REFERENCE };
-        let mut totals = [Total::BLIND; 2];
+        let mut totals = [RowResult::FULLY_MASKED; 2];
         for row in 0..2 {
-            let (reference, keys) = (self.references()[row], spans[row]);
+            let (reference, keys) = (self.references()[row], key_ranges[row]);
             let own = || across_row(self.sum[row], |a, b| a + b);
-            let sum = match (Weighted::<C>::HAS_SUMS, C::IS_FP8) {
-                (true, true) => weighted.sum(row) + own(),
-                (true, false) => weighted.sum(row),
+            let sum = match (Output::<C>::HAS_SUMS, C::IS_FP8) {
+                (true, true) => output.sum(row) + own(),
+                (true, false) => output.sum(row),
                 (false, _) => own(),
             };
             let in_range =
                 (sum > Self::smallest_sum(keys)) & (sum < LARGEST_SUM) & (reference.abs() < largest_reference);
             let is_finite = across_row(checksum[row], |a, b| a + b).is_finite();
-            let total = Total {
+            let total = RowResult {
                 normaliser: arch::reciprocal(sum),
                 lse: (reference + arch::log2(sum)) * LN_2,
-                is_sound: in_range,
+                is_valid: in_range,
             };
-            totals[row] = total.unless_blind(keys);
-            totals[row].is_sound &= is_finite;
+            totals[row] = total.unless_masked(keys);
+            totals[row].is_valid &= is_finite;
         }
         totals
     }
@@ -149,7 +127,7 @@ impl<C: Config> Softmax<C> {
     /// A row's own reference has a weight of about 1. Under a group's, the row's weights may be subnormal: above this
     /// sum, their rounding loses at most 2^-11 of it.
     #[inline]
-    fn smallest_sum(keys: Span) -> f32 {
+    fn smallest_sum(keys: KeyRange) -> f32 {
         let smallest_weight = if matches!(C::Element::FORMAT, Format::F16) { 1u128 << 14 } else { 1 << 64 };
         if Self::IS_GROUPED { (keys.last - keys.first + 1) as f32 * (1.0 / smallest_weight as f32) } else { 0.5 }
     }

@@ -1,10 +1,11 @@
 //! How the reference moves.
 
-use super::{Correction, Scoring, Softmax, Weighted, tensorized};
+use super::{Output, Rescale, Softmax, tensorized};
 use crate::arch::{self, Format};
+use crate::config::{Config, Reference};
 use crate::mask::Mask;
+use crate::score::ScoreMod;
 use crate::tile::{Accumulator, Operand, Storage, across_row, any};
-use crate::variants::{Config, Reference};
 
 /// The reference of a row that has seen no key. It is finite, so that a masked score's weight is 0 and not NaN, and the
 /// guard rejects a row whose logits are all below it.
@@ -40,50 +41,50 @@ impl<C: Config> Softmax<C> {
         scores: &mut Accumulator<C::Keys>,
         start: u32,
         mask: &Mask,
-        scoring: &Scoring,
+        score_mod: &ScoreMod,
         may_fall: bool,
-    ) -> Correction {
+    ) -> Rescale {
         // Once the sums are large no row can fall, and the block needs no look at its maximum.
         let may_fall = may_fall && any(self.falls_to(0, self.floor(0)) | self.falls_to(1, self.floor(1)));
-        let is_special = mask.is_edge::<C::Keys>(start) | scoring.alters();
+        let is_special = mask.is_partial::<C::Keys>(start) | score_mod.is_active();
         if is_special {
-            scoring.apply::<_, false>(scores, mask.rows, start);
+            score_mod.apply::<_, false>(scores, mask.rows, start);
             mask.apply(scores, start, Self::HIDDEN);
         } else if Self::MAY_OVERFLOW && !may_fall {
-            return Correction::NONE;
+            return Rescale::NONE;
         }
-        let peak = scores.reduce(arch::max).map(|score| score * scoring.unit_log2);
-        let mut correction = Correction::NONE;
+        let peak = scores.reduce(arch::max).map(|score| score * score_mod.scale_log2);
+        let mut rescale = Rescale::NONE;
         if (is_special || !Self::TRAILS)
             && let Some(reference) = self.moved_reference(peak, mask)
         {
-            correction = correction.times(self.move_to(reference));
+            rescale = rescale.times(self.move_to(reference));
         }
         if may_fall {
             let lowest = [0, 1].map(|row| arch::max(self.floor(row), across_row(peak[row], arch::max) - Self::LIFT));
             let falls = [0, 1].map(|row| self.falls_to(row, lowest[row]));
             if any(falls[0] | falls[1]) {
                 let reference = [0, 1].map(|row| if falls[row] { lowest[row] } else { self.reference[row] });
-                correction = correction.times(self.move_to(reference));
+                rescale = rescale.times(self.move_to(reference));
             }
         }
-        correction
+        rescale
     }
 
-    /// Lets a trailing reference follow weights that would overflow f16, and adds that to the `correction`.
+    /// Lets a trailing reference follow weights that would overflow f16, and adds that to the `rescale`.
     ///
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn trail(&mut self, weights: &mut Accumulator<C::Keys>, correction: Correction) -> Correction {
+    pub unsafe fn trail(&mut self, weights: &mut Accumulator<C::Keys>, rescale: Rescale) -> Rescale {
         let overflows = weights.reduce(larger).map(|peak| peak > Self::LARGEST_WEIGHT);
         if !Self::TRAILS || C::IS_FP8 || !any(overflows[0] | overflows[1]) {
-            return correction;
+            return rescale;
         }
-        correction.times(self.rise(weights))
+        rescale.times(self.rise(weights))
     }
 
-    /// As [`Self::narrow`]. In e4m3 a trailing reference follows here instead, and corrects `weighted`: a look at the rounded weights
+    /// As [`Self::narrow`]. In e4m3 a trailing reference follows here instead, and corrects `output`: a look at the rounded weights
     /// takes fewer instructions.
     ///
     /// # Safety
@@ -92,12 +93,12 @@ impl<C: Config> Softmax<C> {
     pub unsafe fn narrow_and_trail(
         &mut self,
         mut weights: Accumulator<C::Keys>,
-        weighted: &mut Weighted<C>,
+        output: &mut Output<C>,
     ) -> Operand<C::Element, C::Keys> {
         // With an early return, ptxas copies every word.
         let mut rounded = weights.narrow();
         if Self::TRAILS && C::IS_FP8 && any(rounded.is_saturated()) {
-            weighted.correct(Correction::NONE.times(self.rise(&mut weights)));
+            output.correct(Rescale::NONE.times(self.rise(&mut weights)));
             rounded = weights.narrow();
         }
         self.tally(&rounded);
@@ -121,10 +122,10 @@ impl<C: Config> Softmax<C> {
     /// Returns the factors on all that was weighted before.
     #[inline]
     fn move_to(&mut self, reference: [f32; 2]) -> [f32; 2] {
-        let correction = [0, 1].map(|row| arch::exp2(self.references()[row] - reference[row]));
-        self.sum = [0, 1].map(|row| self.sum[row] * correction[row]);
+        let rescale = [0, 1].map(|row| arch::exp2(self.references()[row] - reference[row]));
+        self.sum = [0, 1].map(|row| self.sum[row] * rescale[row]);
         self.reference = reference;
-        correction
+        rescale
     }
 
     /// The reference under which the row's sum so far, or at least the weight of a maximum, is `2^DEPTH`. Falling to it keeps

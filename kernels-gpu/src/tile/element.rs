@@ -1,7 +1,7 @@
 //! The types of inputs.
 
 use crate::arch::{self, Format};
-use crate::variants::Family;
+use crate::kernel::Family;
 
 /// What tiles and tensors hold: an [`Element`], or [`E4m3`].
 pub trait Storage: Copy {

@@ -38,7 +38,7 @@ extents!(8 16 32 48 64 80 96 112 128 144 160 176 192 256);
 /// The first column of a fragment that this lane holds.
 #[inline]
 pub fn column() -> u32 {
-    arch::anew(lane()) % 4 * 2
+    arch::opaque(lane()) % 4 * 2
 }
 
 /// Combines the values of the four lanes that hold one row; each gets the result.

@@ -10,7 +10,7 @@ pub mod widening;
 
 pub use element::{Bf16, E4m3, Element, F16, Storage};
 pub use fragment::{Accumulator, Extent, N, Operand, across_row, column, joined_order};
-pub use pipeline::{Consumer, Inspection, Producer, Ring, Vacancy};
+pub use pipeline::{Consumer, EmptyStage, FixupBarrier, Pipeline, Producer};
 pub use shared::{Shared, Threads};
 pub use warpgroup::{InFlight, Product, Right, Transposed, Warpgroup};
 

@@ -5,14 +5,14 @@ use crate::arch;
 
 /// Where a ring's stages and barriers are. Each stage has a *full* barrier and an *empty* one.
 #[derive(Clone, Copy)]
-pub struct Ring {
+pub struct Pipeline {
     first_stage: u32,
     stage_bytes: u32,
     stages: u32,
     barriers: u32,
 }
 
-impl Ring {
+impl Pipeline {
     /// A ring whose stages and barriers start at these offsets in the block's shared memory.
     #[inline]
     pub fn at(first_stage: u32, stage_bytes: u32, stages: u32, barriers: u32) -> Self {
@@ -61,13 +61,13 @@ impl Ring {
 
 /// The filling end of a ring.
 pub struct Producer {
-    ring: Ring,
+    pipeline: Pipeline,
     filled: u32,
 }
 
 /// A stage that the producer may fill.
 #[derive(Clone, Copy)]
-pub struct Vacancy {
+pub struct EmptyStage {
     pub address: u32,
     /// Counts the bytes of the TMA copies into the stage.
     pub barrier: u32,
@@ -75,24 +75,24 @@ pub struct Vacancy {
 
 impl Producer {
     #[inline]
-    pub fn new(ring: Ring) -> Self {
-        Self { ring, filled: 0 }
+    pub fn new(pipeline: Pipeline) -> Self {
+        Self { pipeline, filled: 0 }
     }
 
     /// Waits until the consumers have released the next stage.
     ///
     /// # Safety
-    /// The ring is initialised, and each producer then calls [`Vacancy::expect`] or [`Vacancy::publish`].
+    /// The ring is initialised, and each producer then calls [`EmptyStage::expect`] or [`EmptyStage::publish`].
     #[inline]
-    pub unsafe fn acquire(&mut self) -> Vacancy {
+    pub unsafe fn acquire(&mut self) -> EmptyStage {
         let count = self.filled;
         self.filled += 1;
-        arch::mbarrier_wait(self.ring.empty(count), self.ring.parity(count) ^ 1);
-        Vacancy { address: self.ring.stage(count), barrier: self.ring.full(count) }
+        arch::mbarrier_wait(self.pipeline.empty(count), self.pipeline.parity(count) ^ 1);
+        EmptyStage { address: self.pipeline.stage(count), barrier: self.pipeline.full(count) }
     }
 }
 
-impl Vacancy {
+impl EmptyStage {
     /// Hands the stage over once `bytes` bytes of TMA copies have landed.
     ///
     /// # Safety
@@ -113,12 +113,12 @@ impl Vacancy {
 }
 
 /// A producer's own barrier, for copies that it must see before its consumers do.
-pub struct Inspection {
+pub struct FixupBarrier {
     barrier: u32,
     parity: u32,
 }
 
-impl Inspection {
+impl FixupBarrier {
     pub const BYTES: u32 = 8;
 
     #[inline]
@@ -127,7 +127,7 @@ impl Inspection {
     }
 
     /// # Safety
-    /// As [`Ring::init`].
+    /// As [`Pipeline::init`].
     #[inline]
     pub unsafe fn init(&self) {
         arch::mbarrier_init(self.barrier, 1);
@@ -136,10 +136,10 @@ impl Inspection {
     /// Has `copy` start the copies into `stage`, lets `amend` change what they wrote, and hands the stage over.
     ///
     /// # Safety
-    /// The warp is converged and the barrier initialised. `copy` keeps the contract of [`Vacancy::expect`].
+    /// The warp is converged and the barrier initialised. `copy` keeps the contract of [`EmptyStage::expect`].
     #[inline]
-    pub unsafe fn fill(&mut self, stage: Vacancy, copy: impl FnOnce(Vacancy), amend: impl FnOnce()) {
-        copy(Vacancy { barrier: self.barrier, ..stage });
+    pub unsafe fn fill(&mut self, stage: EmptyStage, copy: impl FnOnce(EmptyStage), amend: impl FnOnce()) {
+        copy(EmptyStage { barrier: self.barrier, ..stage });
         arch::mbarrier_wait(self.barrier, self.parity);
         self.parity ^= 1;
         amend();
@@ -151,14 +151,14 @@ impl Inspection {
 
 /// A warp's reading end of a ring. It may hold several stages, and releases the oldest first.
 pub struct Consumer {
-    ring: Ring,
+    pipeline: Pipeline,
     released: u32,
 }
 
 impl Consumer {
     #[inline]
-    pub fn new(ring: Ring) -> Self {
-        Self { ring, released: 0 }
+    pub fn new(pipeline: Pipeline) -> Self {
+        Self { pipeline, released: 0 }
     }
 
     /// The address of the oldest stage not yet released, once it is full.
@@ -179,7 +179,13 @@ impl Consumer {
         if is_coming {
             self.wait();
         }
-        self.ring.stage(self.released)
+        self.stage()
+    }
+
+    /// The address of the oldest stage not yet released, without waiting for it.
+    #[inline]
+    pub fn stage(&self) -> u32 {
+        self.pipeline.stage(self.released)
     }
 
     /// As [`Self::wait`], `ahead` stages further on.
@@ -189,8 +195,8 @@ impl Consumer {
     #[inline]
     pub unsafe fn wait_ahead(&self, ahead: u32) -> u32 {
         let count = self.released + ahead;
-        arch::mbarrier_wait(self.ring.full(count), self.ring.parity(count));
-        self.ring.stage(count)
+        arch::mbarrier_wait(self.pipeline.full(count), self.pipeline.parity(count));
+        self.pipeline.stage(count)
     }
 
     /// Gives the oldest stage back.
@@ -209,7 +215,7 @@ impl Consumer {
     /// All lanes call it, and have finished reading the stage.
     #[inline]
     pub unsafe fn release_by_lane(&mut self) {
-        arch::mbarrier_arrive(self.ring.empty(self.released), true);
+        arch::mbarrier_arrive(self.pipeline.empty(self.released), true);
         self.released += 1;
     }
 
@@ -219,7 +225,7 @@ impl Consumer {
     /// As [`Self::release`], and all lanes agree on `is_done`.
     #[inline]
     pub unsafe fn release_if(&mut self, is_done: bool) {
-        arch::mbarrier_arrive(self.ring.empty(self.released), is_done & (lane() == 0));
+        arch::mbarrier_arrive(self.pipeline.empty(self.released), is_done & (lane() == 0));
         self.released += is_done as u32;
     }
 }

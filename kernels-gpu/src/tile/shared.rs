@@ -68,10 +68,10 @@ impl<E: Storage, R: Extent, C: Extent> Shared<E, R, C> {
         Shared { address: self.row(0, first), panel_bytes: self.panel_bytes, shape: PhantomData }
     }
 
-    /// The same tile, but with descriptors that are computed where they are used: see [`arch::anew`].
+    /// The same tile, but with descriptors that are computed where they are used: see [`arch::opaque`].
     #[inline]
-    pub fn anew(self) -> Self {
-        Self { address: arch::anew(self.address), ..self }
+    pub fn opaque(self) -> Self {
+        Self { address: arch::opaque(self.address), ..self }
     }
 
     /// Where a TMA box that starts at this row of a panel goes.

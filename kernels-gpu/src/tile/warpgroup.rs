@@ -57,11 +57,11 @@ impl<T: Product> InFlight<T> {
 pub struct Warpgroup {
     pub index: u32,
     count: u32,
-    takes_turns: bool,
+    has_ping_pong: bool,
 }
 
 /// The first named barrier of each kind; there is one for each of up to four warpgroups.
-const TURN_BARRIER: u32 = 1;
+const PING_PONG_BARRIER: u32 = 1;
 const VOTE_BARRIER: u32 = 5;
 
 impl Warpgroup {
@@ -74,8 +74,8 @@ impl Warpgroup {
     /// # Safety
     /// Each of the warpgroups calls it once, converged, and they all take the same number of turns.
     #[inline]
-    pub unsafe fn join(index: u32, count: u32, takes_turns: bool) -> Self {
-        let group = Self { index, count, takes_turns };
+    pub unsafe fn join(index: u32, count: u32, has_ping_pong: bool) -> Self {
+        let group = Self { index, count, has_ping_pong };
         if index == count - 1 {
             group.pass_turn();
         }
@@ -87,9 +87,9 @@ impl Warpgroup {
     /// # Safety
     /// As [`Self::join`].
     #[inline]
-    pub unsafe fn in_turn<T>(&self, start: impl FnOnce() -> T) -> T {
-        if self.takes_turns {
-            arch::barrier_sync(TURN_BARRIER + self.index, 2 * Self::THREADS);
+    pub unsafe fn ping_pong<T>(&self, start: impl FnOnce() -> T) -> T {
+        if self.has_ping_pong {
+            arch::barrier_sync(PING_PONG_BARRIER + self.index, 2 * Self::THREADS);
         }
         let started = start();
         self.pass_turn();
@@ -98,9 +98,9 @@ impl Warpgroup {
 
     #[inline]
     unsafe fn pass_turn(&self) {
-        if self.takes_turns {
+        if self.has_ping_pong {
             let next = if self.index + 1 == self.count { 0 } else { self.index + 1 };
-            arch::barrier_arrive(TURN_BARRIER + next, 2 * Self::THREADS);
+            arch::barrier_arrive(PING_PONG_BARRIER + next, 2 * Self::THREADS);
         }
     }
 

@@ -5,7 +5,7 @@
 
 use super::{Accumulator, E4m3, Element, Extent, Operand, Shared, Storage, column};
 use crate::arch;
-use crate::variants::Family;
+use crate::kernel::Family;
 
 /// Adds `a * b^T` to `d`; `a(step)` is a [`Shared::left_operand_by_quads`].
 ///

@@ -29,5 +29,5 @@ forward_kernels! {
     sm80_d128_group_product: ampere, Bf16, Ablation, AMPERE_128.softmax(Group, Product);
     sm80_d128_frozen_rounded: ampere, Bf16, Ablation, AMPERE_128.softmax(Frozen, Rounded);
 
-    sm90_d64_turns: hopper, Bf16, Candidate, Variant { takes_turns: true, ..HOPPER_64.softmax(Frozen, Widened) };
+    sm90_d64_turns: hopper, Bf16, Candidate, Variant { has_ping_pong: true, ..HOPPER_64.softmax(Frozen, Widened) };
 }

@@ -16,7 +16,7 @@ pub(super) const HOPPER_128: Variant = Variant {
     drops: false,
     stages: 2,
     query_stages: 2,
-    takes_turns: true,
+    has_ping_pong: true,
     has_plain_loop: false,
     reference: Exact,
     row_sum: Vector,
@@ -25,7 +25,7 @@ pub(super) const HOPPER_128: Variant = Variant {
     tensor_rescale: 0,
 };
 pub(super) const HOPPER_64: Variant =
-    Variant { head_dim: 64, value_dim: 64, holds_queries: true, stages: 3, takes_turns: false, ..HOPPER_128 };
+    Variant { head_dim: 64, value_dim: 64, holds_queries: true, stages: 3, has_ping_pong: false, ..HOPPER_128 };
 const HOPPER_64_LONG: Variant = Variant { warps: 12, keys: 64, stages: 4, ..HOPPER_64 };
 const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
 const HOPPER_192: Variant = Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, ..HOPPER_128 };
@@ -33,7 +33,7 @@ const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, ..HOPP
 const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
 
 const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
-const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, takes_turns: false, ..FP8_64 };
+const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, has_ping_pong: false, ..FP8_64 };
 const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
 const FP8_128_SHORT: Variant =
     Variant { holds_queries: true, reads_pages: false, stages: 4, query_stages: 1, ..HOPPER_128 };

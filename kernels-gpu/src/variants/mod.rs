@@ -10,7 +10,8 @@ macro_rules! forward_kernels {
             use crate::forward::$algorithm;
             use crate::params::Mapped;
             use crate::tile::{N, Storage, $element};
-            use crate::variants::{Config, ForwardKernel, Role};
+            use crate::config::Config;
+            use crate::variants::{ForwardKernel, Role};
 
             const VARIANT: Variant = $variant;
             pub const FORWARD: ForwardKernel =
@@ -44,45 +45,13 @@ mod decoding;
 mod experiments;
 mod list;
 mod passes;
-mod variant;
 
+pub use crate::config::{Reference, RowSum, Variant};
+pub use crate::kernel::{Family, Kernel, Purpose};
 pub use decoding::{DECODE_KERNELS, DecodeKernel};
 pub use passes::{BACKWARD_KERNELS, BackwardKernel};
-pub(crate) use variant::{Config, is_among};
-pub use variant::{Reference, RowSum, Variant};
 
 use crate::arch::Format;
-
-/// The instructions that a kernel is written in, by the first GPUs that have them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
-    Sm80 = 80,
-    Sm90 = 90,
-}
-
-/// Why a kernel is compiled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Purpose {
-    Product = 0,
-    /// Only for measurements; built with the `experiments` feature.
-    Experiment = 1,
-    /// Compares the emulator with the GPU.
-    Test = 2,
-}
-
-/// An entry point and how to launch it. It takes one parameter struct by value.
-#[derive(Debug)]
-pub struct Kernel {
-    pub name: &'static str,
-    pub family: Family,
-    pub threads: u32,
-    /// How many blocks must fit in a multiprocessor's registers.
-    pub min_blocks: u32,
-    pub shared_bytes: u32,
-    pub purpose: Purpose,
-    /// One thread's body on the emulator; it takes a pointer to the parameter struct.
-    pub emulate: Option<unsafe fn(*const u8)>,
-}
 
 /// What asks for a forward kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,7 +100,8 @@ pub fn forward() -> impl Iterator<Item = &'static ForwardKernel> + Clone {
 /// Every kernel of this build.
 pub fn all() -> impl Iterator<Item = &'static Kernel> {
     let attention = forward().map(|forward| &forward.kernel).chain(DECODE_KERNELS.iter().map(|decode| &decode.kernel));
-    let backward = BACKWARD_KERNELS.iter().map(|backward| &backward.kernel).chain(&crate::backward::rows::KERNELS);
+    let backward =
+        BACKWARD_KERNELS.iter().map(|backward| &backward.kernel).chain(&crate::backward::preprocess::KERNELS);
     attention
         .chain(backward)
         .chain(&crate::append::KERNELS)

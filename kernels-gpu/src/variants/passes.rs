@@ -2,7 +2,7 @@
 
 use super::Kernel;
 use crate::arch::Format;
-use crate::backward::Makes::{Dk, DkAndDv, Dq, Dv};
+use crate::backward::Outputs::{Dk, DkAndDv, Dq, Dv};
 use crate::backward::Pass;
 
 /// One pass of the backward pass.
@@ -43,21 +43,23 @@ macro_rules! backward_kernels {
     };
 }
 
-const HOPPER_64_DQ: Pass = Pass { makes: Dq, dim: 64, block: 128, warps: 8, fragments: 1, stages: 4, own_stages: 2 };
-const HOPPER_64_DKV: Pass = Pass { makes: DkAndDv, ..HOPPER_64_DQ };
-const HOPPER_128_DQ: Pass = Pass { dim: 128, block: 96, stages: 3, own_stages: 1, ..HOPPER_64_DQ };
-const HOPPER_128_DKV: Pass = Pass { makes: DkAndDv, block: 80, ..HOPPER_128_DQ };
+const HOPPER_64_DQ: Pass =
+    Pass { outputs: Dq, dim: 64, block: 128, warps: 8, fragments: 1, stages: 4, stationary_stages: 2 };
+const HOPPER_64_DKV: Pass = Pass { outputs: DkAndDv, ..HOPPER_64_DQ };
+const HOPPER_128_DQ: Pass = Pass { dim: 128, block: 96, stages: 3, stationary_stages: 1, ..HOPPER_64_DQ };
+const HOPPER_128_DKV: Pass = Pass { outputs: DkAndDv, block: 80, ..HOPPER_128_DQ };
 const HOPPER_256_DQ: Pass = Pass { dim: 256, block: 48, stages: 2, ..HOPPER_128_DQ };
-const HOPPER_256_DK: Pass = Pass { makes: Dk, ..HOPPER_256_DQ };
-const HOPPER_256_DV: Pass = Pass { makes: Dv, stages: 3, ..HOPPER_256_DQ };
+const HOPPER_256_DK: Pass = Pass { outputs: Dk, ..HOPPER_256_DQ };
+const HOPPER_256_DV: Pass = Pass { outputs: Dv, stages: 3, ..HOPPER_256_DQ };
 
-const AMPERE_64_DQ: Pass = Pass { makes: Dq, dim: 64, block: 64, warps: 4, fragments: 2, stages: 2, own_stages: 1 };
-const AMPERE_64_DKV: Pass = Pass { makes: DkAndDv, block: 32, ..AMPERE_64_DQ };
+const AMPERE_64_DQ: Pass =
+    Pass { outputs: Dq, dim: 64, block: 64, warps: 4, fragments: 2, stages: 2, stationary_stages: 1 };
+const AMPERE_64_DKV: Pass = Pass { outputs: DkAndDv, block: 32, ..AMPERE_64_DQ };
 const AMPERE_128_DQ: Pass = Pass { dim: 128, block: 32, ..AMPERE_64_DQ };
-const AMPERE_128_DKV: Pass = Pass { makes: DkAndDv, block: 64, fragments: 1, ..AMPERE_128_DQ };
+const AMPERE_128_DKV: Pass = Pass { outputs: DkAndDv, block: 64, fragments: 1, ..AMPERE_128_DQ };
 const AMPERE_256_DQ: Pass = Pass { dim: 256, block: 16, fragments: 1, ..AMPERE_64_DQ };
-const AMPERE_256_DK: Pass = Pass { makes: Dk, ..AMPERE_256_DQ };
-const AMPERE_256_DV: Pass = Pass { makes: Dv, block: 32, ..AMPERE_256_DQ };
+const AMPERE_256_DK: Pass = Pass { outputs: Dk, ..AMPERE_256_DQ };
+const AMPERE_256_DV: Pass = Pass { outputs: Dv, block: 32, ..AMPERE_256_DQ };
 
 backward_kernels! {
     sm90_bf16_d64_dq: hopper, Bf16, Product, HOPPER_64_DQ;

@@ -2,14 +2,14 @@
 //! initialised and `params` at `address`.
 
 use super::GROUPS;
-use super::layout::{Layout, OwnTile, StreamedTile};
+use super::layout::{Layout, StationaryTile, StreamedTile};
 use crate::arch;
-use crate::backward::notes::Note;
+use crate::backward::stats::RowStats;
 use crate::backward::{Config, Params};
-use crate::params::TensorMap;
-use crate::schedule::Tile;
 use crate::schedule::queue::{Job, Receiver};
-use crate::tile::{Extent, Producer, Vacancy, any, lane, uniform};
+use crate::tensor::TensorMap;
+use crate::tile::{EmptyStage, Extent, Producer, any, lane, uniform};
+use crate::work::WorkTile;
 
 /// The columns of a box.
 const PANEL_COLUMNS: u32 = 64;
@@ -24,7 +24,7 @@ fn locate(address: u64, index: u32, panel: u32, [head, token, batch]: [u32; 3]) 
 }
 
 #[inline]
-fn streamed_corner<C: Config>(params: &Params, tile: &Tile, head: u32, block: u32) -> [u32; 3] {
+fn streamed_corner<C: Config>(params: &Params, tile: &WorkTile, head: u32, block: u32) -> [u32; 3] {
     [tile.kv_head * params.heads + head, tile.sequence.first_key + block * C::Block::N as u32, tile.sequence.slab]
 }
 
@@ -32,7 +32,7 @@ fn streamed_corner<C: Config>(params: &Params, tile: &Tile, head: u32, block: u3
 #[inline]
 pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
     let (mut jobs, mut stages) = (Receiver::new(Layout::<C>::jobs()), Producer::new(Layout::<C>::streamed()));
-    let mut inspection = Layout::<C>::inspection();
+    let mut fixup = Layout::<C>::fixup();
     while jobs.has_job(0) {
         let job = jobs.job();
         let (first, length) = (job.tile.sequence.first_key, uniform(job.tile.sequence.keys));
@@ -45,7 +45,7 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
                     job.request_next_at(block);
                 }
                 let tiles = Layout::<C>::streamed_tiles(stage.address).0;
-                let copy = |stage: Vacancy| {
+                let copy = |stage: EmptyStage| {
                     if arch::elect_one() {
                         stage.expect(2 * StreamedTile::<C>::BYTES);
                         for i in 0..2 * StreamedTile::<C>::PANELS {
@@ -61,7 +61,7 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
                     }
                 };
                 if is_followed && rows < C::Block::N as u32 {
-                    inspection.fill(stage, copy, || tiles.iter().for_each(|tile| tile.clear_from(rows)));
+                    fixup.fill(stage, copy, || tiles.iter().for_each(|tile| tile.clear_from(rows)));
                 } else {
                     copy(stage);
                 }
@@ -73,17 +73,18 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
 
 /// Loads the notes of streamed queries.
 #[inline]
-pub unsafe fn notes<C: Config>(params: &Params) {
+pub unsafe fn stats<C: Config>(params: &Params) {
     let (mut jobs, mut stages) = (Receiver::new(Layout::<C>::jobs()), Producer::new(Layout::<C>::streamed()));
-    while C::PASS.owns_keys() && jobs.has_job(0) {
+    while C::PASS.is_over_keys() && jobs.has_job(0) {
         for head in 0..params.heads {
             for block in jobs.job().blocks.rev() {
-                let (stage, tile) = (stages.acquire(), Tile::load(uniform(jobs.tile_address())).0);
-                let (notes, first) =
+                let (stage, tile) = (stages.acquire(), WorkTile::load(uniform(jobs.tile_address())).0);
+                let (stats, first) =
                     (Layout::<C>::streamed_tiles(stage.address).1, block * C::Block::N as u32 + lane());
                 for skip in (0..C::Block::N as u32).step_by(32) {
-                    let note = Note::of_streamed(&params.notes, &tile, tile.kv_head * params.heads + head, first, skip);
-                    notes.store::<C::Block>(arch::anew(lane()), skip, note);
+                    let row_stats =
+                        RowStats::of_streamed(&params.stats, &tile, tile.kv_head * params.heads + head, first, skip);
+                    stats.store::<C::Block>(arch::opaque(lane()), skip, row_stats);
                 }
                 // Each lane publishes its own stores. racecheck cannot see a warp barrier that ptxas has dropped.
                 stage.publish();
@@ -97,15 +98,15 @@ pub unsafe fn notes<C: Config>(params: &Params) {
 #[inline]
 pub unsafe fn own<C: Config>(params: &Params, address: u64) {
     let mut jobs = Receiver::new(Layout::<C>::jobs());
-    let mut rings = [0, 1].map(|group| Producer::new(Layout::<C>::own(group)));
+    let mut pipelines = [0, 1].map(|group| Producer::new(Layout::<C>::own(group)));
     // The first tile is wanted at once, and would only queue behind its own prefetch.
     let mut is_ahead = false;
-    let panels = OwnTile::<C>::PANELS;
+    let panels = StationaryTile::<C>::PANELS;
     while jobs.has_job(0) {
         let Job { tile, blocks } = jobs.job();
         let corner = |group: u32| [tile.head, tile.sequence.first_query + tile.token + 64 * group, tile.sequence.batch];
-        if !C::PASS.owns_keys() {
-            arch::prefetch(tile.query_address(&params.notes, tile.query(4 * lane())));
+        if !C::PASS.is_over_keys() {
+            arch::prefetch(tile.query_address(&params.stats, tile.query(4 * lane())));
         }
         if is_ahead && arch::elect_one() {
             for i in 0..2 * panels {
@@ -113,7 +114,7 @@ pub unsafe fn own<C: Config>(params: &Params, address: u64) {
                 let (map, at) =
                     locate(address, 2 + tensor, panel, streamed_corner::<C>(params, &tile, 0, blocks.end - 1));
                 arch::tma_prefetch(map, at);
-                for group in 0..if tensor < C::PASS.own_tensors() { GROUPS } else { 0 } {
+                for group in 0..if tensor < C::PASS.stationary_tensors() { GROUPS } else { 0 } {
                     let (map, at) = locate(address, tensor, panel, corner(group));
                     arch::tma_prefetch(map, at);
                 }
@@ -121,12 +122,12 @@ pub unsafe fn own<C: Config>(params: &Params, address: u64) {
         }
         is_ahead = true;
         for group in 0..GROUPS {
-            let stage = rings[group as usize].acquire();
+            let stage = pipelines[group as usize].acquire();
             if arch::elect_one() {
-                stage.expect(Layout::<C>::OWN_STAGE);
-                for i in 0..C::PASS.own_tensors() * panels {
+                stage.expect(Layout::<C>::STATIONARY_STAGE);
+                for i in 0..C::PASS.stationary_tensors() * panels {
                     let (map, at) = locate(address, i / panels, i % panels, corner(group));
-                    let to = Layout::<C>::own_tiles(stage.address)[(i / panels) as usize];
+                    let to = Layout::<C>::stationary_tiles(stage.address)[(i / panels) as usize];
                     arch::tma_load(to.row(i % panels, 0), map, at, stage.barrier);
                 }
             }

@@ -1,14 +1,14 @@
 //! A pass for Hopper: a persistent block, in which one warpgroup loads and two each own 64 rows.
 
+mod consumer;
 mod layout;
 mod load;
-mod multiply;
 
 use super::{Config, Params};
 use crate::arch;
+use crate::kernel::Family;
 use crate::schedule::queue;
 use crate::tile::{Extent, Warpgroup, warp};
-use crate::variants::Family;
 use layout::Layout;
 
 pub const FAMILY: Family = Family::Sm90;
@@ -46,8 +46,8 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
         match warp {
             0 => load::streamed::<C>(params, address),
             1 => load::own::<C>(params, address),
-            2 => load::notes::<C>(params),
-            _ => queue::deal(&params.schedule, &params.band, C::Block::N as u32, Layout::<C>::jobs()),
+            2 => load::stats::<C>(params),
+            _ => queue::deal(&params.schedule, &params.window, C::Block::N as u32, Layout::<C>::jobs()),
         }
     } else {
         if is_wide {
@@ -55,6 +55,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
         } else {
             arch::claim_registers::<240>()
         }
-        multiply::Multiplier::<C>::new(params, Warpgroup::join(warp / 4 - 1, GROUPS, true), (warp - 4) * 16).run();
+        consumer::ConsumerWarpgroup::<C>::new(params, Warpgroup::join(warp / 4 - 1, GROUPS, true), (warp - 4) * 16)
+            .run();
     }
 }

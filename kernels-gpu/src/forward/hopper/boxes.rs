@@ -4,26 +4,26 @@
 
 use crate::arch;
 use crate::params::Forward;
-use crate::schedule::{Slot, Tile};
-use crate::tile::{Extent, Shared, Storage, Vacancy, lane};
+use crate::tile::{EmptyStage, Extent, Shared, Storage, lane};
+use crate::work::{Slot, WorkTile};
 
 /// Where the boxes of one block of keys or values are. Each lane looks up one, before there is a stage to wait for.
 pub struct Boxes<'a> {
     params: &'a Forward,
-    tile: &'a Tile,
+    tile: &'a WorkTile,
     start: u32,
     own: Slot,
 }
 
 impl<'a> Boxes<'a> {
     #[inline]
-    pub unsafe fn of<R: Extent>(params: &'a Forward, tile: &'a Tile, block: u32) -> Self {
+    pub unsafe fn of<R: Extent>(params: &'a Forward, tile: &'a WorkTile, block: u32) -> Self {
         let start = block * R::N as u32;
         Self { params, tile, start, own: Self::look_up(params, tile, start) }
     }
 
     #[inline]
-    unsafe fn look_up(params: &Forward, tile: &Tile, first: u32) -> Slot {
+    unsafe fn look_up(params: &Forward, tile: &WorkTile, first: u32) -> Slot {
         params.schedule.cache.slot(&tile.sequence, first + lane() * params.box_keys)
     }
 
@@ -32,7 +32,7 @@ impl<'a> Boxes<'a> {
     pub unsafe fn copy<E: Storage, R: Extent, W: Extent>(
         &self,
         map: u64,
-        stage: Vacancy,
+        stage: EmptyStage,
         tile_at: impl Fn(u32) -> Shared<E, R, W>,
     ) {
         if arch::elect_one() {

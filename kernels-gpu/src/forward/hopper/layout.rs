@@ -2,10 +2,10 @@
 
 use super::threads;
 use crate::arch;
+use crate::config::{Config, RowSum};
 use crate::schedule::queue;
-use crate::softmax::Reserve;
-use crate::tile::{Extent, Inspection, N, Ring, Shared, Warpgroup};
-use crate::variants::{Config, RowSum};
+use crate::softmax::SecondLevel;
+use crate::tile::{Extent, FixupBarrier, N, Pipeline, Shared, Warpgroup};
 use core::marker::PhantomData;
 
 pub type QueryTile<C> = Shared<<C as Config>::Element, N<64>, <C as Config>::HeadDim>;
@@ -19,7 +19,7 @@ type OnesPanel<C> = Shared<<C as Config>::Element, <C as Config>::Keys, N<64>>;
 /// The ones for a product of their own, or after each panel of transposed values.
 type OnesTile<C> = Shared<<C as Config>::Element, N<8>, N<64>>;
 
-/// The rings of a block: keys, values, each warpgroup's queries, and the tiles to work on. In e4m3 also the [`Reserve`].
+/// The rings of a block: keys, values, each warpgroup's queries, and the tiles to work on. In e4m3 also the [`SecondLevel`].
 pub struct Layout<C> {
     base: u32,
     config: PhantomData<C>,
@@ -40,14 +40,14 @@ impl<C: Config> Layout<C> {
     const VALUES: u32 = Self::STAGES * KeyTile::<C>::BYTES;
     const QUERIES: u32 = Self::VALUES + Self::STAGES * Self::VALUE_STAGE;
     const ONES: u32 = Self::QUERIES + C::VARIANT.groups() * Self::QUERY_STAGES * QueryTile::<C>::BYTES;
-    const RESERVE: u32 = Self::ONES + Self::HAS_ONES_TILE as u32 * OnesTile::<C>::BYTES;
-    const JOBS: u32 = Self::RESERVE + Reserve::<C>::BYTES;
+    const SECOND_LEVEL: u32 = Self::ONES + Self::HAS_ONES_TILE as u32 * OnesTile::<C>::BYTES;
+    const JOBS: u32 = Self::SECOND_LEVEL + SecondLevel::<C>::BYTES;
     const KEY_BARRIERS: u32 = Self::JOBS + queue::SLOTS * queue::SLOT_BYTES;
-    const VALUE_BARRIERS: u32 = Self::KEY_BARRIERS + Ring::barrier_bytes(Self::STAGES);
-    const QUERY_BARRIERS: u32 = Self::VALUE_BARRIERS + Ring::barrier_bytes(Self::STAGES);
-    const JOB_BARRIERS: u32 = Self::QUERY_BARRIERS + C::VARIANT.groups() * Ring::barrier_bytes(Self::QUERY_STAGES);
-    const INSPECTION: u32 = Self::JOB_BARRIERS + Ring::barrier_bytes(queue::SLOTS);
-    pub const BYTES: u32 = Self::INSPECTION + Inspection::BYTES;
+    const VALUE_BARRIERS: u32 = Self::KEY_BARRIERS + Pipeline::barrier_bytes(Self::STAGES);
+    const QUERY_BARRIERS: u32 = Self::VALUE_BARRIERS + Pipeline::barrier_bytes(Self::STAGES);
+    const JOB_BARRIERS: u32 = Self::QUERY_BARRIERS + C::VARIANT.groups() * Pipeline::barrier_bytes(Self::QUERY_STAGES);
+    const FIXUP: u32 = Self::JOB_BARRIERS + Pipeline::barrier_bytes(queue::SLOTS);
+    pub const BYTES: u32 = Self::FIXUP + FixupBarrier::BYTES;
 
     #[inline]
     pub fn new() -> Self {
@@ -60,16 +60,16 @@ impl<C: Config> Layout<C> {
     /// Every thread calls it first, and then the block synchronises.
     #[inline]
     pub unsafe fn init(&self) {
-        let attending_warps = C::VARIANT.warps;
+        let consumer_warps = C::VARIANT.warps;
         if arch::thread_idx() == 0 {
-            self.keys().init(1, attending_warps);
-            self.values().init(1, attending_warps);
+            self.keys().init(1, consumer_warps);
+            self.values().init(1, consumer_warps);
             for group in 0..C::VARIANT.groups() {
                 self.queries(group).init(1, 4);
             }
             // The loading warps follow the queue too.
-            self.jobs().init(1, 32 * (attending_warps + 3));
-            self.inspection().init();
+            self.jobs().init(1, 32 * (consumer_warps + 3));
+            self.fixup().init();
         }
         for stage in 0..if Self::IS_WIDENED { Self::STAGES } else { 0 } {
             let stage = self.values().stage(stage);
@@ -101,34 +101,34 @@ impl<C: Config> Layout<C> {
 
     /// An attending thread's part of the reserve.
     #[inline]
-    pub fn reserve() -> Reserve<C> {
-        Reserve::at(arch::shared_base() + Self::RESERVE, arch::anew(arch::thread_idx()) - Warpgroup::THREADS)
+    pub fn second_level() -> SecondLevel<C> {
+        SecondLevel::at(arch::shared_base() + Self::SECOND_LEVEL, arch::opaque(arch::thread_idx()) - Warpgroup::THREADS)
     }
 
     #[inline]
-    pub fn keys(&self) -> Ring {
-        Ring::at(0, KeyTile::<C>::BYTES, Self::STAGES, Self::KEY_BARRIERS)
+    pub fn keys(&self) -> Pipeline {
+        Pipeline::at(0, KeyTile::<C>::BYTES, Self::STAGES, Self::KEY_BARRIERS)
     }
 
     #[inline]
-    pub fn values(&self) -> Ring {
-        Ring::at(Self::VALUES, Self::VALUE_STAGE, Self::STAGES, Self::VALUE_BARRIERS)
+    pub fn values(&self) -> Pipeline {
+        Pipeline::at(Self::VALUES, Self::VALUE_STAGE, Self::STAGES, Self::VALUE_BARRIERS)
     }
 
     #[inline]
-    pub fn queries(&self, group: u32) -> Ring {
+    pub fn queries(&self, group: u32) -> Pipeline {
         let first = Self::QUERIES + group * Self::QUERY_STAGES * QueryTile::<C>::BYTES;
-        let barriers = Self::QUERY_BARRIERS + group * Ring::barrier_bytes(Self::QUERY_STAGES);
-        Ring::at(first, QueryTile::<C>::BYTES, Self::QUERY_STAGES, barriers)
+        let barriers = Self::QUERY_BARRIERS + group * Pipeline::barrier_bytes(Self::QUERY_STAGES);
+        Pipeline::at(first, QueryTile::<C>::BYTES, Self::QUERY_STAGES, barriers)
     }
 
     #[inline]
-    pub fn jobs(&self) -> Ring {
-        Ring::at(Self::JOBS, queue::SLOT_BYTES, queue::SLOTS, Self::JOB_BARRIERS)
+    pub fn jobs(&self) -> Pipeline {
+        Pipeline::at(Self::JOBS, queue::SLOT_BYTES, queue::SLOTS, Self::JOB_BARRIERS)
     }
 
     #[inline]
-    pub fn inspection(&self) -> Inspection {
-        Inspection::new(self.base + Self::INSPECTION)
+    pub fn fixup(&self) -> FixupBarrier {
+        FixupBarrier::new(self.base + Self::FIXUP)
     }
 }

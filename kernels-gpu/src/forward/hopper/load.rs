@@ -4,11 +4,11 @@
 use super::boxes::Boxes;
 use super::layout::{KeyTile, Layout, QueryTile, TransposedTile, ValueTile};
 use crate::arch;
+use crate::config::Config;
 use crate::params::{Forward, Maps};
-use crate::schedule::Tile;
 use crate::schedule::queue::{Job, Receiver};
 use crate::tile::{Extent, Producer, any, uniform};
-use crate::variants::Config;
+use crate::work::WorkTile;
 use core::mem::offset_of;
 
 /// Loads the keys.
@@ -31,7 +31,7 @@ pub unsafe fn keys<C: Config>(params: &Forward, address: u64, layout: &Layout<C>
 #[inline]
 pub unsafe fn values<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
     let (mut jobs, mut stages) = (Receiver::new(layout.jobs()), Producer::new(layout.values()));
-    let (map, mut inspection) = (address + offset_of!(Maps, v) as u64, layout.inspection());
+    let (map, mut fixup) = (address + offset_of!(Maps, v) as u64, layout.fixup());
     while jobs.has_job(0) {
         let Job { tile, blocks } = jobs.job();
         let (first_key, keys) = (tile.sequence.first_key, uniform(tile.sequence.keys));
@@ -42,7 +42,7 @@ pub unsafe fn values<C: Config>(params: &Forward, address: u64, layout: &Layout<
             let (stage, rows) = (stages.acquire(), keys - block * C::Keys::N as u32);
             let copy = |stage| boxes.copy(map, stage, ValueTile::<C>::at);
             if is_followed && rows < C::Keys::N as u32 {
-                inspection.fill(stage, copy, || ValueTile::<C>::at(stage.address).clear_from(rows));
+                fixup.fill(stage, copy, || ValueTile::<C>::at(stage.address).clear_from(rows));
             } else {
                 copy(stage);
             }
@@ -73,7 +73,7 @@ pub unsafe fn transposed_values<C: Config>(params: &Forward, address: u64, layou
 
 /// Calls `visit(coordinates, panel)` for the boxes of a block of transposed values.
 #[inline]
-fn for_each_transposed<C: Config>(params: &Forward, tile: &Tile, block: u32, visit: impl Fn([i32; 5], u32)) {
+fn for_each_transposed<C: Config>(params: &Forward, tile: &WorkTile, block: u32, visit: impl Fn([i32; 5], u32)) {
     let slot = params.fp8.slots.first(&tile.sequence, C::Keys::N as u32) + block;
     for panel in 0..TransposedTile::<C>::PANELS {
         visit([panel * TransposedTile::<C>::PANEL_COLUMNS, tile.kv_head, 0, slot, 0].map(|x| x as i32), panel);
@@ -85,7 +85,7 @@ fn for_each_transposed<C: Config>(params: &Forward, tile: &Tile, block: u32, vis
 pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
     let map = address + offset_of!(Maps, q) as u64;
     let mut jobs = Receiver::new(layout.jobs());
-    let mut rings = [0, 1, 2].map(|group| Producer::new(layout.queries(group)));
+    let mut pipelines = [0, 1, 2].map(|group| Producer::new(layout.queries(group)));
     // The first tile is wanted at once, and would only queue behind its own prefetch.
     let mut is_ahead = false;
     while jobs.has_job(0) {
@@ -111,7 +111,7 @@ pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout
         }
         is_ahead = C::VARIANT.query_stages == 1 || params.schedule.counter != 0;
         for group in 0..C::VARIANT.groups() {
-            let stage = rings[group as usize].acquire();
+            let stage = pipelines[group as usize].acquire();
             if arch::elect_one() {
                 stage.expect(QueryTile::<C>::BYTES);
                 for panel in 0..QueryTile::<C>::PANELS {

@@ -3,18 +3,19 @@
 //! The first warpgroup loads, with one warp each for K, V and Q, and one that draws the tiles. Each other warpgroup
 //! attends 64 queries.
 
-mod attend;
 mod boxes;
+mod consumer;
 mod layout;
 mod load;
 
 pub use layout::Layout;
 
 use crate::arch;
+use crate::config::Config;
+use crate::kernel::Family;
 use crate::params::Forward;
 use crate::schedule::queue;
 use crate::tile::{Warpgroup, warp};
-use crate::variants::{Config, Family};
 
 pub const FAMILY: Family = Family::Sm90;
 
@@ -51,15 +52,15 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
             2 => load::queries(params, address, &layout),
-            _ => queue::deal(&params.schedule, &params.band, C::VARIANT.keys as u32, layout.jobs()),
+            _ => queue::deal(&params.schedule, &params.window, C::VARIANT.keys as u32, layout.jobs()),
         }
     } else {
         match C::VARIANT.groups() {
             2 => arch::claim_registers::<240>(),
             _ => arch::claim_registers::<160>(),
         }
-        let group = Warpgroup::join(warp / 4 - 1, C::VARIANT.groups(), C::VARIANT.takes_turns);
+        let group = Warpgroup::join(warp / 4 - 1, C::VARIANT.groups(), C::VARIANT.has_ping_pong);
         let first_row = (warp - 4) * 16;
-        attend::Attender::new(params, &layout, group, first_row).run();
+        consumer::ConsumerWarpgroup::new(params, &layout, group, first_row).run();
     }
 }

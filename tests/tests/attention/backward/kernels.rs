@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use ferroflash::{Arch, DType, Device, Softmax};
 use ferroflash_kernels::{
     arch::Format,
-    backward::Makes,
+    backward::Outputs,
     variants::{BACKWARD_KERNELS, Family},
 };
 use ferroflash_tests::{Config, Suite};
@@ -15,7 +15,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     let family = if config.arch == Arch::Sm90 { Family::Sm90 } else { Family::Sm80 };
     let of_family = || BACKWARD_KERNELS.iter().filter(move |backward| backward.kernel.family == family);
     // Each type and dim has one pass over queries, and a call runs all its passes.
-    for first in of_family().filter(|backward| backward.pass.makes == Makes::Dq) {
+    for first in of_family().filter(|backward| backward.pass.outputs == Outputs::Dq) {
         let (head_dim, dtype) = (first.pass.dim, if first.format == Format::F16 { DType::F16 } else { DType::Bf16 });
         let passes = of_family().filter(|other| (other.format, other.pass.dim) == (first.format, head_dim));
         // More streamed blocks than any pass has stages.

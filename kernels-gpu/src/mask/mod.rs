@@ -1,62 +1,65 @@
 //! Which keys a query sees, which blocks of keys a tile visits, and which of those need masking.
 
-use crate::schedule::{KeptRows, Rows, Tile};
 use crate::tile::{Accumulator, Extent, column};
+use crate::work::{Rows, SharedRows, WorkTile};
 use core::ops::Range;
 
 /// A query at position `p` sees the keys `p - left ..= p + right`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Band {
+pub struct Window {
     pub left: i32,
     pub right: i32,
 }
 
 /// The keys `first..=last`; none if `first > last`.
 #[derive(Clone, Copy)]
-pub(crate) struct Span {
+pub(crate) struct KeyRange {
     pub first: i32,
     pub last: i32,
 }
 
-impl Span {
+impl KeyRange {
     #[inline]
     pub fn is_empty(self) -> bool {
         self.first > self.last
     }
 }
 
-impl Band {
+impl Window {
     /// A bound that no sequence reaches, and that overflows no position.
     pub const OPEN: i32 = 1 << 30;
 
     /// The keys that a token of the tile's sequence sees.
     #[inline]
-    pub(crate) fn span(&self, tile: &Tile, token: u32) -> Span {
+    pub(crate) fn key_range(&self, tile: &WorkTile, token: u32) -> KeyRange {
         let position = tile.position(token);
-        Span { first: (position - self.left).max(0), last: (position + self.right).min(tile.sequence.keys as i32 - 1) }
+        KeyRange {
+            first: (position - self.left).max(0),
+            last: (position + self.right).min(tile.sequence.keys as i32 - 1),
+        }
     }
 
     /// What this lane's two rows see.
     #[inline]
-    pub(crate) fn spans(&self, rows: &Rows) -> [Span; 2] {
-        rows.mine().map(|query| self.span(&rows.tile, query.token))
+    pub(crate) fn key_ranges(&self, rows: &Rows) -> [KeyRange; 2] {
+        rows.mine().map(|query| self.key_range(&rows.tile, query.token))
     }
 
     /// The blocks of `size` keys that `tokens` tokens from the tile's first one see. A tile that sees nothing gets one
     /// masked block, so that no pipeline has an empty case.
     #[inline]
-    pub(crate) fn blocks(&self, tile: &Tile, tokens: u32, size: u32) -> Range<u32> {
-        let last = self.span(tile, (tile.token + tokens).min(tile.sequence.queries).saturating_sub(1)).last.max(0)
+    pub(crate) fn blocks(&self, tile: &WorkTile, tokens: u32, size: u32) -> Range<u32> {
+        let last = self.key_range(tile, (tile.token + tokens).min(tile.sequence.queries).saturating_sub(1)).last.max(0)
             as u32
             / size;
-        (self.span(tile, tile.token).first as u32 / size).min(last)..last + 1
+        (self.key_range(tile, tile.token).first as u32 / size).min(last)..last + 1
     }
 
     /// The blocks of `size` keys that are on no [edge](Mask::is_edge) for any of `count` rows from the first of `rows`.
     #[inline]
     pub(crate) fn inner_blocks(&self, rows: &Rows, count: u32, size: u32) -> Range<u32> {
-        let [top, bottom] = [0, count - 1].map(|row| self.span(&rows.tile, rows.query(row).token));
+        let [top, bottom] = [0, count - 1].map(|row| self.key_range(&rows.tile, rows.query(row).token));
         (bottom.first as u32).div_ceil(size)..top.last.max(0) as u32 / size
     }
 }
@@ -65,36 +68,37 @@ impl Band {
 /// load the rest again.
 #[derive(Clone, Copy)]
 pub(crate) struct Mask {
-    band: Band,
-    pub rows: KeptRows,
+    window: Window,
+    pub rows: SharedRows,
     /// Whether this lane's two rows exist.
     pub exists: [bool; 2],
     /// What all 16 rows see.
-    common: Span,
+    common: KeyRange,
     /// What any of them sees.
-    pub union: Span,
+    pub union: KeyRange,
 }
 
 impl Mask {
     /// # Safety
     /// The tile stays where it is kept while the mask is in use.
     #[inline]
-    pub unsafe fn new(band: &Band, kept: KeptRows) -> Self {
+    pub unsafe fn new(window: &Window, kept: SharedRows) -> Self {
         let rows = kept.load();
-        let (top, bottom) = (band.span(&rows.tile, rows.query(0).token), band.span(&rows.tile, rows.query(15).token));
+        let (top, bottom) =
+            (window.key_range(&rows.tile, rows.query(0).token), window.key_range(&rows.tile, rows.query(15).token));
         Self {
-            band: *band,
+            window: *window,
             rows: kept,
             exists: rows.mine().map(|query| query.exists),
-            common: Span { first: bottom.first, last: top.last },
-            union: Span { first: top.first, last: bottom.last },
+            common: KeyRange { first: bottom.first, last: top.last },
+            union: KeyRange { first: top.first, last: bottom.last },
         }
     }
 
     /// Whether the block of keys from `start` holds a masked key or some row's last one. Blocks are visited from the
     /// last to the first, so in any other block every row sees all keys and has seen one before.
     #[inline]
-    pub fn is_edge<W: Extent>(&self, start: u32) -> bool {
+    pub fn is_partial<W: Extent>(&self, start: u32) -> bool {
         (start + W::N as u32) as i32 > self.common.last || (start as i32) < self.common.first
     }
 
@@ -111,11 +115,13 @@ impl Mask {
     #[inline]
     pub unsafe fn apply<W: Extent>(&self, scores: &mut Accumulator<W>, start: u32, hidden: f32) {
         if (start + W::N as u32 - 1) as i32 > self.common.last {
-            let limit = self.band.spans(&self.rows.load()).map(|span| span.last - (start + column()) as i32);
+            let limit =
+                self.window.key_ranges(&self.rows.load()).map(|key_range| key_range.last - (start + column()) as i32);
             scores.update(|score, row, offset| if offset as i32 > limit[row] { hidden } else { score });
         }
         if (start as i32) < self.common.first {
-            let limit = self.band.spans(&self.rows.load()).map(|span| span.first - (start + column()) as i32);
+            let limit =
+                self.window.key_ranges(&self.rows.load()).map(|key_range| key_range.first - (start + column()) as i32);
             scores.update(|score, row, offset| if (offset as i32) < limit[row] { hidden } else { score });
         }
     }

@@ -1,19 +1,19 @@
 //! What the tensor cores accumulate for a softmax.
 
 use super::tensorized;
+use crate::config::{Config, RowSum, is_among};
 use crate::tile::{Accumulator, Extent, N, Product};
-use crate::variants::{Config, RowSum, is_among};
 
 /// What the weighted values of each row must be multiplied by, if the reference has moved. As an `Option`, its unset
 /// factors would hold two registers through a whole main loop.
 #[derive(Clone, Copy)]
-pub struct Correction {
+pub struct Rescale {
     factors: [f32; 2],
     /// A word, since LLVM would keep a `bool`'s padding in local memory.
     is_needed: u32,
 }
 
-impl Correction {
+impl Rescale {
     pub const NONE: Self = Self { factors: [1.0; 2], is_needed: 0 };
 
     #[inline]
@@ -23,13 +23,13 @@ impl Correction {
 }
 
 /// The weighted values of 16 rows and, where the tensor cores add them, the sums of the weights.
-pub struct Weighted<C: Config> {
+pub struct Output<C: Config> {
     pub values: Accumulator<C::ValueDim>,
     /// The weights times a matrix of ones, so each lane holds its rows' whole sums.
     pub sums: Accumulator<N<8>>,
 }
 
-impl<C: Config> Weighted<C> {
+impl<C: Config> Output<C> {
     pub const HAS_SUMS: bool = matches!(C::VARIANT.row_sum, RowSum::Product | RowSum::Widened);
 
     #[inline]
@@ -47,7 +47,7 @@ impl<C: Config> Weighted<C> {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn correct(&mut self, Correction { factors, is_needed }: Correction) {
+    pub unsafe fn correct(&mut self, Rescale { factors, is_needed }: Rescale) {
         if is_needed == 0 {
             return;
         }
@@ -63,7 +63,7 @@ impl<C: Config> Weighted<C> {
     }
 }
 
-impl<C: Config> Product for Weighted<C> {
+impl<C: Config> Product for Output<C> {
     #[inline]
     fn pin(&mut self) {
         self.values.pin();

@@ -8,15 +8,16 @@ use crate::arch;
 use crate::backward::gradients::Gradients;
 use crate::backward::step::{Block, Fragment, Scores, Weights, is_plain};
 use crate::backward::{Config, Params};
-use crate::schedule::{KeptRows, queue::Receiver};
+use crate::schedule::queue::Receiver;
 use crate::tile::{Consumer, Extent, InFlight, Product, Warpgroup};
+use crate::work::SharedRows;
 use core::marker::PhantomData;
 
 /// The dot products of the first tensors of the two sides, and of the second ones if the pass needs them.
 type Products<C> = (InFlight<Scores<C>>, Option<InFlight<Scores<C>>>);
 
 /// One thread of a warpgroup. The whole warpgroup calls each method together, converged, under the kernel's contract.
-pub struct Multiplier<'a, C> {
+pub struct ConsumerWarpgroup<'a, C> {
     params: &'a Params,
     group: Warpgroup,
     /// The warp's first row in a tile.
@@ -27,7 +28,7 @@ pub struct Multiplier<'a, C> {
     config: PhantomData<C>,
 }
 
-impl<'a, C: Config> Multiplier<'a, C> {
+impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     #[inline]
     pub fn new(params: &'a Params, group: Warpgroup, first_row: u32) -> Self {
         let [own, streamed] = [Layout::<C>::own(group.index), Layout::<C>::streamed()].map(Consumer::new);
@@ -39,27 +40,27 @@ impl<'a, C: Config> Multiplier<'a, C> {
     pub unsafe fn run(mut self) {
         let is_plain = is_plain(self.params);
         while self.jobs.has_job(0) {
-            let rows = KeptRows { address: self.jobs.tile_address(), first: arch::anew(self.first_row) };
+            let rows = SharedRows { address: self.jobs.tile_address(), first: arch::opaque(self.first_row) };
             let mut fragment = Fragment::<C>::new(self.params, rows, is_plain);
-            self.multiply(&mut fragment).store(self.params, &fragment);
+            self.consumer(&mut fragment).store(self.params, &fragment);
             self.jobs.advance();
         }
     }
 
     /// Streams the blocks of the current tile, last first, for one head after another.
     #[inline(always)]
-    unsafe fn multiply(&mut self, fragment: &mut Fragment<C>) -> Gradients<C> {
+    unsafe fn consumer(&mut self, fragment: &mut Fragment<C>) -> Gradients<C> {
         let (blocks, heads, group) = (self.jobs.job().blocks, self.params.heads, self.group);
         let is_last = |head: u32, block: u32| (block == blocks.start) & (head + 1 == heads);
         let (mut head, mut block, mut gradients) = (0, blocks.end - 1, Gradients::<C>::zero());
 
         let (own, stage) = (self.own.wait(), self.streamed.wait());
-        let products = group.in_turn(|| (start_product::<C>(0, own, stage), start_second_product::<C>(own, stage)));
+        let products = group.ping_pong(|| (start_product::<C>(0, own, stage), start_second_product::<C>(own, stage)));
         let mut weights = self.weigh(fragment, products, (stage, head, block), is_last(head, block));
         while !is_last(head, block) {
             (head, block) = if block == blocks.start { (head + 1, blocks.end - 1) } else { (head, block - 1) };
             let (stage, products);
-            (gradients, stage, products) = group.in_turn(|| {
+            (gradients, stage, products) = group.ping_pong(|| {
                 let sum = self.start_sum(gradients, &weights);
                 let stage = self.streamed.wait_ahead(1);
                 let first = start_product::<C>(0, own, stage);
@@ -70,7 +71,7 @@ impl<'a, C: Config> Multiplier<'a, C> {
             });
             weights = self.weigh(fragment, products, (stage, head, block), is_last(head, block));
         }
-        let gradients = group.in_turn(|| self.start_sum(gradients, &weights)).wait::<0>();
+        let gradients = group.ping_pong(|| self.start_sum(gradients, &weights)).wait::<0>();
         self.streamed.release_by_lane();
         gradients
     }
@@ -84,7 +85,7 @@ impl<'a, C: Config> Multiplier<'a, C> {
         (stage, head, block): (u32, u32, u32),
         is_last: bool,
     ) -> [Weights<C>; 2] {
-        let block = Block { start: block * C::Block::N as u32, head, notes: Layout::<C>::streamed_tiles(stage).1 };
+        let block = Block { start: block * C::Block::N as u32, head, stats: Layout::<C>::streamed_tiles(stage).1 };
         let mut p = if dp.is_some() { dots.wait::<1>() } else { dots.wait::<0>() };
         fragment.begin(&mut p, block);
         let dp = dp.map_or(Scores::<C>::zero(), |dp| dp.wait::<0>());
@@ -95,13 +96,13 @@ impl<'a, C: Config> Multiplier<'a, C> {
     /// Starts adding the oldest streamed block to the gradients.
     #[inline]
     unsafe fn start_sum(&self, mut gradients: Gradients<C>, [ds, p]: &[Weights<C>; 2]) -> InFlight<Gradients<C>> {
-        let streamed = Layout::<C>::streamed_tiles(self.streamed.wait_if(false)).0;
+        let streamed = Layout::<C>::streamed_tiles(self.streamed.stage()).0;
         gradients.pin();
         InFlight::start(gradients, |Gradients([first, second])| {
-            if C::PASS.differentiates() {
+            if C::PASS.computes_ds() {
                 first.add_product(ds, streamed[0]);
             }
-            if C::PASS.weighs() {
+            if C::PASS.computes_dv() {
                 second.add_product(p, streamed[1]);
             }
         })
@@ -110,11 +111,12 @@ impl<'a, C: Config> Multiplier<'a, C> {
 
 #[inline]
 unsafe fn start_product<C: Config>(index: usize, own: u32, stage: u32) -> InFlight<Scores<C>> {
-    let (rows, streamed) = (Layout::<C>::own_tiles(own)[index].anew(), Layout::<C>::streamed_tiles(stage).0[index]);
+    let (rows, streamed) =
+        (Layout::<C>::stationary_tiles(own)[index].opaque(), Layout::<C>::streamed_tiles(stage).0[index]);
     InFlight::start(Scores::<C>::zero(), |product| product.set_transposed_product(rows, streamed))
 }
 
 #[inline]
 unsafe fn start_second_product<C: Config>(own: u32, stage: u32) -> Option<InFlight<Scores<C>>> {
-    C::PASS.differentiates().then(|| start_product::<C>(1, own, stage))
+    C::PASS.computes_ds().then(|| start_product::<C>(1, own, stage))
 }

@@ -1,15 +1,18 @@
 //! A tile of queries, and which query each of its rows is.
 
-use super::Cache;
+mod cache;
+
+pub use cache::{Cache, Slot};
+
 use crate::arch;
-use crate::params::Tensor;
+use crate::tensor::Tensor;
 use crate::tile::lane;
 
 /// Some queries of one sequence that read the same KV head.
 ///
 /// Its rows run through `2^pack` heads for each token, so a few tokens of many heads fill a tile too.
 #[derive(Clone, Copy)]
-pub struct Tile {
+pub struct WorkTile {
     pub sequence: Sequence,
     /// The first token, counted from the sequence's start.
     pub token: u32,
@@ -43,7 +46,7 @@ pub struct Query {
     pub exists: bool,
 }
 
-impl Tile {
+impl WorkTile {
     /// The shared memory that [`Self::store`] takes.
     pub const BYTES: u32 = 64;
 
@@ -120,7 +123,7 @@ impl Tile {
 /// The 16 queries of one fragment: rows `first..first + 16` of a tile.
 #[derive(Clone, Copy)]
 pub struct Rows {
-    pub tile: Tile,
+    pub tile: WorkTile,
     pub first: u32,
 }
 
@@ -134,24 +137,24 @@ impl Rows {
     /// The two rows that this lane holds.
     #[inline]
     pub fn mine(&self) -> [Query; 2] {
-        let row = arch::anew(lane()) / 4;
+        let row = arch::opaque(lane()) / 4;
         [self.query(row), self.query(row + 8)]
     }
 }
 
 /// [`Rows`] whose tile is kept in shared memory.
 #[derive(Clone, Copy)]
-pub struct KeptRows {
-    /// Where [`Tile::store`] put it.
+pub struct SharedRows {
+    /// Where [`WorkTile::store`] put it.
     pub address: u32,
     pub first: u32,
 }
 
-impl KeptRows {
+impl SharedRows {
     /// # Safety
     /// The tile is still there.
     #[inline]
     pub unsafe fn load(self) -> Rows {
-        Rows { tile: Tile::load(self.address).0, first: self.first }
+        Rows { tile: WorkTile::load(self.address).0, first: self.first }
     }
 }

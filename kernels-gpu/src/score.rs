@@ -1,46 +1,53 @@
 //! From the dot products of queries and keys to logits: the scale, softcap and ALiBi, and the sinks beside them.
 
-use super::Total;
 use crate::arch;
-use crate::schedule::{KeptRows, Query, Rows};
 use crate::tile::{Accumulator, Extent, column};
-use core::f32::consts::{LN_2, LOG2_E};
+use crate::work::{Rows, SharedRows};
+use core::f32::consts::LOG2_E;
 
-/// A logit is `unit` times a *score*. `unit` is positive, so the largest score has the largest logit. In the usual case
+/// A logit is `scale` times a *score*. `scale` is positive, so the largest score has the largest logit. In the usual case
 /// a score is the dot product itself: scaling then fuses with the softmax's subtraction, and nothing here runs.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Scoring {
+pub struct ScoreMod {
     slopes: u64,
     slopes_batch_stride: u64,
     sinks: u64,
-    pub(crate) unit: f32,
-    /// `unit`, for logits in powers of two.
-    pub(crate) unit_log2: f32,
+    pub(crate) scale: f32,
+    /// `scale`, for logits in powers of two.
+    pub(crate) scale_log2: f32,
     /// The first step from a dot product to a score.
     factor: f32,
     softcap: f32,
     /// Whether scores differ from dot products.
-    alters: u32,
+    is_active: u32,
 }
 
-impl Scoring {
+impl ScoreMod {
     /// Any finite `scale`, and a `softcap` that is positive or 0 for none. The addresses are of one f32 for each query
     /// head, or 0 for none; the slopes' stride counts elements.
     pub fn new(scale: f32, softcap: f32, slopes: u64, slopes_batch_stride: u64, sinks: u64) -> Self {
-        let unscaled =
-            Self { slopes, slopes_batch_stride, sinks, unit: 1.0, unit_log2: LOG2_E, factor: 1.0, softcap, alters: 0 };
+        let unscaled = Self {
+            slopes,
+            slopes_batch_stride,
+            sinks,
+            scale: 1.0,
+            scale_log2: LOG2_E,
+            factor: 1.0,
+            softcap,
+            is_active: 0,
+        };
         unscaled.descaled(if softcap > 0.0 { (scale / softcap).clamp(f32::MIN, f32::MAX) } else { scale })
     }
 
     /// The scoring of dot products that are still to be multiplied by `descale`.
     #[inline]
     pub(crate) fn descaled(&self, descale: f32) -> Self {
-        let (scale, is_plain) = (self.factor * descale * self.unit, (self.softcap == 0.0) & (self.slopes == 0));
+        let (scale, is_plain) = (self.factor * descale * self.scale, (self.softcap == 0.0) & (self.slopes == 0));
         // A tiny unit would give weight to scores that are masked by a finite number.
         let is_fused = is_plain & (scale.abs() >= 1e-20);
-        let (unit, factor) = if is_fused { (scale.abs(), 1f32.copysign(scale)) } else { (1.0, scale) };
-        Self { unit, unit_log2: unit * LOG2_E, factor, alters: (!is_plain | (factor != 1.0)) as u32, ..*self }
+        let (scale, factor) = if is_fused { (scale.abs(), 1f32.copysign(scale)) } else { (1.0, scale) };
+        Self { scale, scale_log2: scale * LOG2_E, factor, is_active: (!is_plain | (factor != 1.0)) as u32, ..*self }
     }
 
     #[inline]
@@ -54,8 +61,8 @@ impl Scoring {
     }
 
     #[inline]
-    pub(crate) fn alters(&self) -> bool {
-        self.alters != 0
+    pub(crate) fn is_active(&self) -> bool {
+        self.is_active != 0
     }
 
     /// Whether only [`Self::apply`] with `PRECISE` is accurate enough: the softcap multiplies the quick tanh's error.
@@ -72,10 +79,10 @@ impl Scoring {
     pub(crate) unsafe fn apply<W: Extent, const PRECISE: bool>(
         &self,
         dots: &mut Accumulator<W>,
-        rows: KeptRows,
+        rows: SharedRows,
         start: u32,
     ) {
-        if !self.alters() {
+        if !self.is_active() {
             return;
         }
         dots.scale_rows([self.factor; 2]);
@@ -98,7 +105,7 @@ impl Scoring {
         &self,
         dots: &mut Accumulator<W>,
         gradients: &mut Accumulator<W>,
-        rows: KeptRows,
+        rows: SharedRows,
         head: impl Fn(&Rows) -> u32,
         start: u32,
     ) {
@@ -136,33 +143,13 @@ impl Scoring {
         if self.sinks == 0 { 0.0 } else { arch::exp2((per_head(self.sinks, head) - lse).min(0.0) * LOG2_E) }
     }
 
-    /// Lets each row's sink join its softmax.
+    /// The logit of a head's sink.
     ///
     /// # Safety
-    /// The sinks of the rows' heads are readable.
+    /// There are sinks, and they are readable.
     #[inline]
-    pub(crate) unsafe fn add_sinks(&self, totals: &mut [Total; 2], rows: &Rows) {
-        if self.sinks == 0 {
-            return;
-        }
-        *totals = [0, 1].map(|row| self.with_sink(totals[row], rows.mine()[row]));
-    }
-
-    /// Lets one row's sink, if it has one, join its softmax.
-    ///
-    /// # Safety
-    /// As [`Self::add_sinks`].
-    #[inline]
-    pub(crate) unsafe fn with_sink(&self, total: Total, query: Query) -> Total {
-        if self.sinks == 0 {
-            return total;
-        }
-        let logits = [total.lse, per_head(self.sinks, query.head)].map(|logit| arch::min_nan(logit, f32::MAX));
-        let top = arch::max(arch::max(logits[0], logits[1]), f32::MIN);
-        let [keys, sink] = logits.map(|logit| arch::exp2((logit - top) * LOG2_E));
-        // The sum is 0 if both logits are -inf, and otherwise at least 1.
-        let normaliser = total.normaliser * (keys * arch::reciprocal(arch::max_nan(keys + sink, 1.0)));
-        Total { normaliser, lse: arch::fma(arch::log2(keys + sink), LN_2, top), ..total }
+    pub(crate) unsafe fn sink(&self, head: u32) -> f32 {
+        per_head(self.sinks, head)
     }
 }
 

@@ -5,9 +5,10 @@
 //! the *slots* from `t / tile_tokens + p` on. That leaves room for all its tiles with no prefix sum, at the price of at
 //! most one empty slot for each part.
 
-use super::{Schedule, Sequence};
+use super::Schedule;
 use crate::arch;
 use crate::tile::lane;
+use crate::work::Sequence;
 use core::hint::select_unpredictable;
 
 /// The offsets of a packed batch.

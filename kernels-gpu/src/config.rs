@@ -59,7 +59,7 @@ pub struct Variant {
     /// Hopper's stages for each warpgroup's queries.
     pub query_stages: u32,
     /// Whether Hopper's warpgroups take turns on the tensor cores.
-    pub takes_turns: bool,
+    pub has_ping_pong: bool,
     /// Whether Hopper's plain blocks of keys have a loop of their own, which asks no questions. It needs a reference that looks
     /// for no maximum there, and pays where a kernel is short of issue slots.
     pub has_plain_loop: bool,
@@ -85,7 +85,7 @@ impl Variant {
         self.warps / 4
     }
 
-    pub(super) const fn softmax(self, reference: Reference, row_sum: RowSum) -> Self {
+    pub(crate) const fn softmax(self, reference: Reference, row_sum: RowSum) -> Self {
         Self { reference, row_sum, polynomial: 0, tensor_scale: 0, tensor_rescale: 0, ..self }
     }
 }

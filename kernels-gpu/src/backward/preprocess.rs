@@ -1,11 +1,12 @@
 //! The small kernels before and after the passes: one writes each query's note, the other the sinks' gradient.
 
-use super::notes::{Note, is_extreme};
+use super::stats::{RowStats, is_extreme};
 use crate::arch;
-use crate::params::{Scoring, Tensor};
-use crate::schedule::divide;
+use crate::divisor::divide;
+use crate::kernel::{Family, Kernel, Purpose};
+use crate::score::ScoreMod;
+use crate::tensor::Tensor;
 use crate::tile::{Bf16, Element, F16, lane, warp};
-use crate::variants::{Family, Kernel, Purpose};
 use core::f32::consts::LOG2_E;
 
 const THREADS: u32 = 256;
@@ -22,12 +23,12 @@ pub struct Params {
     pub lse: Tensor,
     /// Its address is 0 if there is none.
     pub dlse: Tensor,
-    pub notes: Tensor,
+    pub stats: Tensor,
     /// A zeroed word.
     pub is_extreme: u64,
     /// One f32 for each head.
     pub dsinks: u64,
-    pub scoring: Scoring,
+    pub score_mod: ScoreMod,
     /// Their product is under 2^31.
     pub batch: u32,
     pub tokens: u32,
@@ -45,17 +46,17 @@ macro_rules! row_kernel {
         }
     };
 }
-row_kernel!(notes_f16, write_notes::<F16>, 0);
-row_kernel!(notes_bf16, write_notes::<Bf16>, 0);
+row_kernel!(preprocess_f16, write_stats::<F16>, 0);
+row_kernel!(preprocess_bf16, write_stats::<Bf16>, 0);
 row_kernel!(sink_gradients, sum_sinks, THREADS / 32 * 8);
 
 /// The notes for f16 and for bf16, with a block for each [`BLOCK_ROWS`] rows; the sinks, with a block for each head.
-pub static KERNELS: [Kernel; 3] = [notes_f16::KERNEL, notes_bf16::KERNEL, sink_gradients::KERNEL];
+pub static KERNELS: [Kernel; 3] = [preprocess_f16::KERNEL, preprocess_bf16::KERNEL, sink_gradients::KERNEL];
 
 /// # Safety
 /// The tensors are aligned and readable, and the notes writable.
 #[inline]
-unsafe fn write_notes<E: Element>(params: &Params, _: u64) {
+unsafe fn write_stats<E: Element>(params: &Params, _: u64) {
     let (row, chunk) = (arch::block_idx() * BLOCK_ROWS + arch::thread_idx() / ROW_LANES, lane() % ROW_LANES);
     let exists = row < params.batch * params.tokens * params.heads;
     let (token, head) = divide(if exists { row } else { 0 }, params.heads);
@@ -81,11 +82,11 @@ unsafe fn write_notes<E: Element>(params: &Params, _: u64) {
     }
     let dot = sum_lanes(dot, ROW_LANES);
 
-    let is_blind = lse == f32::NEG_INFINITY;
-    let (lse, delta) = if is_blind { (f32::INFINITY, 0.0) } else { (lse, dot - dlse) };
-    let is_extreme = !is_blind & is_extreme(lse);
-    Note { shift: if is_extreme { 0.0 } else { -lse * LOG2_E }, delta, lse, rest: 0.0 }
-        .store(params.notes.row(batch, token, head), exists & (chunk == 0));
+    let is_masked = lse == f32::NEG_INFINITY;
+    let (lse, delta) = if is_masked { (f32::INFINITY, 0.0) } else { (lse, dot - dlse) };
+    let is_extreme = !is_masked & is_extreme(lse);
+    RowStats { shift: if is_extreme { 0.0 } else { -lse * LOG2_E }, delta, lse, rest: 0.0 }
+        .store(params.stats.row(batch, token, head), exists & (chunk == 0));
     arch::store_global(params.is_extreme, 1, is_extreme);
 }
 
@@ -98,8 +99,8 @@ unsafe fn sum_sinks(params: &Params, _: u64) {
     let (head, mut row, mut sum) = (arch::block_idx(), arch::thread_idx(), 0.0);
     while row < params.batch * params.tokens {
         let (batch, token) = divide(row, params.tokens);
-        let note = Note::load(params.notes.row(batch, token, head), true);
-        sum = arch::fma(note.sink_probability(&params.scoring, head), -note.delta, sum);
+        let row_stats = RowStats::load(params.stats.row(batch, token, head), true);
+        sum = arch::fma(row_stats.sink_probability(&params.score_mod, head), -row_stats.delta, sum);
         row += THREADS;
     }
     arch::sync_warp();

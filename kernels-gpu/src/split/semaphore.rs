@@ -10,13 +10,13 @@ const TAG: u64 = 0x7fa5_c3e1_ff9d_4b00;
 const COUNT: u64 = 0xff;
 
 /// The counter of one tile's finished pieces. The whole block calls each method together, converged.
-pub struct Tickets {
+pub struct Semaphore {
     counter: u64,
     pieces: u32,
     shared: u32,
 }
 
-impl Tickets {
+impl Semaphore {
     pub const SHARED_BYTES: u32 = 16;
 
     /// A tile has at most 255 `pieces`. With one, the `counter` is never touched.

@@ -3,14 +3,14 @@
 //! One warp computes them again straight from global memory, so it needs nothing from any kernel's pipeline. It
 //! widens e4m3 to f16.
 
-use super::{Wide, finish::store_lse, gain, kept, pack};
+use super::{Wide, epilogue::store_lse, gain, kept, pack};
 use crate::arch;
+use crate::config::Config;
 use crate::mask::Mask;
 use crate::params::Forward;
-use crate::schedule::{KeptRows, Rows};
-use crate::softmax::{Running, Total};
+use crate::softmax::{OnlineSoftmax, RowResult};
 use crate::tile::{Accumulator, N, Operand, Storage, any, column, lane};
-use crate::variants::Config;
+use crate::work::{Rows, SharedRows};
 
 /// Keys in one step.
 type Step = N<16>;
@@ -22,13 +22,13 @@ type Columns = Accumulator<N<64>>;
 /// # Safety
 /// The warp is converged, `params` describes the tensors that the rows are in, and rejected rows exist.
 #[inline]
-pub unsafe fn redo<C: Config>(params: &Forward, kept: KeptRows, rejected: [bool; 2]) {
+pub unsafe fn fallback<C: Config>(params: &Forward, kept: SharedRows, rejected: [bool; 2]) {
     if !any(rejected[0] | rejected[1]) {
         return;
     }
     let count = rejected[0] as u32 + rejected[1] as u32;
     arch::atomic_add(params.redone, count, (params.redone != 0) & (column() == 0));
-    let (mask, rows) = (Mask::new(&params.band, kept), &kept.load());
+    let (mask, rows) = (Mask::new(&params.window, kept), &kept.load());
     let mut first_column = 0;
     while first_column < params.value_dim {
         let (values, totals) = attend::<C>(params, rows, &mask, first_column);
@@ -38,7 +38,7 @@ pub unsafe fn redo<C: Config>(params: &Forward, kept: KeptRows, rejected: [bool;
             for half in 0..2 {
                 let entry = |j: usize| values.fragments()[j][2 * row + half] * (totals[row].normaliser * gain);
                 let words = core::array::from_fn(|i| pack::<C>(params, entry(2 * i), entry(2 * i + 1)));
-                let words = if params.band.spans(rows)[row].is_empty() { [0; 4] } else { words };
+                let words = if params.window.key_ranges(rows)[row].is_empty() { [0; 4] } else { words };
                 let at = first_column + 8 * (column() + half as u32);
                 arch::store_global_x4(out + 2 * at as u64, words, rejected[row] & (at < params.value_dim));
             }
@@ -50,22 +50,27 @@ pub unsafe fn redo<C: Config>(params: &Forward, kept: KeptRows, rejected: [bool;
 
 /// The weighted values in 64 columns, and the totals.
 #[inline]
-unsafe fn attend<C: Config>(params: &Forward, rows: &Rows, mask: &Mask, first_column: u32) -> (Columns, [Total; 2]) {
-    let (mut values, mut softmax) = (Columns::zero(), Running::new());
-    let scoring = &params.scoring_of::<C::Element>(&rows.tile);
+unsafe fn attend<C: Config>(
+    params: &Forward,
+    rows: &Rows,
+    mask: &Mask,
+    first_column: u32,
+) -> (Columns, [RowResult; 2]) {
+    let (mut values, mut softmax) = (Columns::zero(), OnlineSoftmax::new());
+    let score_mod = &params.score_mod_of::<C::Element>(&rows.tile);
     let mut start = mask.union.first as u32 & !15;
     while start as i32 <= mask.union.last {
         let mut scores = dot_products::<C::Element>(params, rows, start);
-        scoring.apply::<_, true>(&mut scores, mask.rows, start);
+        score_mod.apply::<_, true>(&mut scores, mask.rows, start);
         mask.apply(&mut scores, start, f32::NEG_INFINITY);
         let weights =
-            softmax.weigh::<Wide<C>, _, _>(scores, &mut values, scoring, kept::<C, Step>(params, mask.rows, start));
+            softmax.weigh::<Wide<C>, _, _>(scores, &mut values, score_mod, kept::<C, Step>(params, mask.rows, start));
         add_values::<C::Element>(params, rows, start, first_column, &weights, &mut values);
         start += 16;
     }
-    let (tallies, spans) = (softmax.tallies(), params.band.spans(rows));
-    let mut totals = [0, 1].map(|row| tallies[row].total::<Wide<C>>(scoring).unless_blind(spans[row]));
-    scoring.add_sinks(&mut totals, rows);
+    let (maxes_and_sums, key_ranges) = (softmax.maxes_and_sums(), params.window.key_ranges(rows));
+    let mut totals = [0, 1].map(|row| maxes_and_sums[row].total::<Wide<C>>(score_mod).unless_masked(key_ranges[row]));
+    RowResult::add_sinks(&mut totals, score_mod, rows);
     (values, totals)
 }
 

@@ -1,15 +1,16 @@
 //! The softmax that needs no guard: it keeps each row's running maximum and subtracts before it scales, which is exact
 //! for logits of any size. It serves where the softmax's speed does not matter.
 
-use super::{Scoring, Total};
+use super::RowResult;
 use crate::arch::{self, Format};
-use crate::dropout::Kept;
+use crate::dropout::DropoutMask;
+use crate::score::ScoreMod;
 use crate::tile::{Accumulator, Element, Extent, Operand, across_row};
 use core::f32::consts::{LN_2, LOG2_E};
 
 /// One row's largest score, and the sum of its weights, over some keys.
 #[derive(Clone, Copy)]
-pub struct Tally {
+pub struct MaxAndSum {
     pub peak: f32,
     pub sum: f32,
 }
@@ -20,39 +21,39 @@ const fn headroom<E: Element>() -> f32 {
     if matches!(E::FORMAT, Format::Bf16) { 1.0 / (1u32 << 31) as f32 } else { 1.0 }
 }
 
-impl Tally {
+impl MaxAndSum {
     pub const EMPTY: Self = Self { peak: f32::MIN, sum: 0.0 };
 
     /// The weight of a score, or the factor on all that was tallied under it as the peak.
     #[inline]
-    pub fn weight(self, score: f32, scoring: &Scoring) -> f32 {
-        arch::exp2((score - self.peak) * scoring.unit * LOG2_E)
+    pub fn weight(self, score: f32, score_mod: &ScoreMod) -> f32 {
+        arch::exp2((score - self.peak) * score_mod.scale * LOG2_E)
     }
 
     /// Raises the peak to at least `peak`, and returns the factor on the weighted values so far.
     #[inline]
-    pub fn raise(&mut self, peak: f32, scoring: &Scoring) -> f32 {
+    pub fn raise(&mut self, peak: f32, score_mod: &ScoreMod) -> f32 {
         let before = self.peak;
         self.peak = arch::max(before, peak);
-        let correction = self.weight(before, scoring);
-        self.sum *= correction;
-        correction
+        let rescale = self.weight(before, score_mod);
+        self.sum *= rescale;
+        rescale
     }
 
     #[inline]
-    pub fn total<E: Element>(self, scoring: &Scoring) -> Total {
-        let lse = arch::fma(self.peak, scoring.unit, arch::log2(self.sum) * LN_2);
-        Total { normaliser: arch::reciprocal(self.sum * headroom::<E>()), lse, is_sound: true }
+    pub fn total<E: Element>(self, score_mod: &ScoreMod) -> RowResult {
+        let lse = arch::fma(self.peak, score_mod.scale, arch::log2(self.sum) * LN_2);
+        RowResult { normaliser: arch::reciprocal(self.sum * headroom::<E>()), lse, is_valid: true }
     }
 }
 
 /// The softmax of one fragment's rows. Each lane sums its own columns.
-pub struct Running([Tally; 2]);
+pub struct OnlineSoftmax([MaxAndSum; 2]);
 
-impl Running {
+impl OnlineSoftmax {
     #[inline]
     pub fn new() -> Self {
-        Self([Tally::EMPTY; 2])
+        Self([MaxAndSum::EMPTY; 2])
     }
 
     /// Turns masked scores into weights, and corrects the weighted `values` so far.
@@ -64,12 +65,12 @@ impl Running {
         &mut self,
         mut scores: Accumulator<Keys>,
         values: &mut Accumulator<W>,
-        scoring: &Scoring,
-        kept: Kept,
+        score_mod: &ScoreMod,
+        kept: DropoutMask,
     ) -> Operand<E, Keys> {
         let peaks = scores.reduce(arch::max);
-        values.scale_rows([0, 1].map(|row| self.0[row].raise(across_row(peaks[row], arch::max), scoring)));
-        scores.update(|score, row, _| self.0[row].weight(score, scoring));
+        values.scale_rows([0, 1].map(|row| self.0[row].raise(across_row(peaks[row], arch::max), score_mod)));
+        scores.update(|score, row, _| self.0[row].weight(score, score_mod));
         let sums = scores.reduce(|a, b| a + b);
         for row in 0..2 {
             self.0[row].sum += sums[row];
@@ -81,7 +82,7 @@ impl Running {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn tallies(&self) -> [Tally; 2] {
-        self.0.map(|tally| Tally { sum: across_row(tally.sum, |a, b| a + b), ..tally })
+    pub unsafe fn maxes_and_sums(&self) -> [MaxAndSum; 2] {
+        self.0.map(|tally| MaxAndSum { sum: across_row(tally.sum, |a, b| a + b), ..tally })
     }
 }

@@ -1,11 +1,12 @@
 //! What the passes need to know of each query: in the workspace, and for a streamed block in shared memory.
 
 use crate::arch;
-use crate::params::{Scoring, Tensor};
-use crate::schedule::Tile;
+use crate::score::ScoreMod;
+use crate::tensor::Tensor;
 use crate::tile::{Extent, column};
+use crate::work::WorkTile;
 
-/// The size of a [`Note`] in the workspace.
+/// The size of a [`RowStats`] in the workspace.
 pub const BYTES: u64 = 16;
 
 /// Whether f32 holds an LSE less well than to 2^-13, so that a fused multiply and subtract would not cancel it.
@@ -17,7 +18,7 @@ pub(crate) fn is_extreme(lse: f32) -> bool {
 /// [`rows`](super::rows) writes it, and the pass over queries refines it for the passes over keys.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Note {
+pub struct RowStats {
     /// Minus the LSE in powers of two, `rest` included. It is -inf where the LSE is, so that every probability is 0.
     /// An extreme LSE is left out, and subtracted from the logits beforehand.
     pub shift: f32,
@@ -29,7 +30,7 @@ pub struct Note {
     pub rest: f32,
 }
 
-impl Note {
+impl RowStats {
     /// Zeros, unless it `exists`.
     ///
     /// # Safety
@@ -43,17 +44,17 @@ impl Note {
     /// That of query `token + skip`, which a tile of keys streams, or zeros past the sequence's end.
     ///
     /// # Safety
-    /// `notes` holds that sequence and head.
+    /// `stats` holds that sequence and head.
     #[inline]
     pub(crate) unsafe fn of_streamed(
-        notes: &Tensor,
-        Tile { sequence, .. }: &Tile,
+        stats: &Tensor,
+        WorkTile { sequence, .. }: &WorkTile,
         head: u32,
         token: u32,
         skip: u32,
     ) -> Self {
         Self::load(
-            notes.row(sequence.batch, sequence.first_key + token, head) + BYTES * skip as u64,
+            stats.row(sequence.batch, sequence.first_key + token, head) + BYTES * skip as u64,
             token + skip < sequence.keys,
         )
     }
@@ -63,8 +64,8 @@ impl Note {
     /// # Safety
     /// The sinks, if any, are readable.
     #[inline]
-    pub(crate) unsafe fn sink_probability(&self, scoring: &Scoring, head: u32) -> f32 {
-        scoring.sink_probability(head, self.lse) * arch::exp2(-self.rest)
+    pub(crate) unsafe fn sink_probability(&self, score_mod: &ScoreMod, head: u32) -> f32 {
+        score_mod.sink_probability(head, self.lse) * arch::exp2(-self.rest)
     }
 
     /// # Safety
@@ -75,7 +76,7 @@ impl Note {
     }
 }
 
-/// A part of a [`Note`], by its place.
+/// A part of a [`RowStats`], by its place.
 #[derive(Clone, Copy)]
 pub(crate) enum Field {
     Shift,
@@ -86,9 +87,9 @@ pub(crate) enum Field {
 /// The notes of a block of queries, field by field, ordered so that one load gives a lane the numbers of its columns
 /// in two fragments.
 #[derive(Clone, Copy)]
-pub(crate) struct BlockNotes(pub u32);
+pub(crate) struct BlockStats(pub u32);
 
-impl BlockNotes {
+impl BlockStats {
     /// A multiple of 1024, so that tiles may follow.
     pub const fn bytes<W: Extent>() -> u32 {
         (W::N as u32 * BYTES as u32).next_multiple_of(1024)
@@ -97,9 +98,9 @@ impl BlockNotes {
     /// # Safety
     /// Nothing else is using the place of query `index + skip`. `skip` is a multiple of 16.
     #[inline]
-    pub unsafe fn store<W: Extent>(self, index: u32, skip: u32, note: Note) {
+    pub unsafe fn store<W: Extent>(self, index: u32, skip: u32, row_stats: RowStats) {
         let place = self.0 + 4 * (index / 16 * 16 + index % 8 / 2 * 4 + index % 16 / 8 * 2 + index % 2);
-        for (field, number) in [note.shift, note.delta, note.lse].into_iter().enumerate() {
+        for (field, number) in [row_stats.shift, row_stats.delta, row_stats.lse].into_iter().enumerate() {
             arch::store_shared(
                 place + 4 * skip + (4 * W::N * field) as u32,
                 number.to_bits(),

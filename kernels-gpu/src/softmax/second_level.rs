@@ -5,10 +5,10 @@
 //! shared memory, and go on with what its rounding left out (Kahan's summation). That sum is in bf16, which halves both its room
 //! and the instructions; it is off by about one rounding, however many stretches there are.
 
-use super::{Softmax, Weighted};
+use super::{Output, Softmax};
 use crate::arch;
+use crate::config::Config;
 use crate::tile::{Accumulator, Bf16, Element, Extent, Storage, column};
-use crate::variants::Config;
 use core::marker::PhantomData;
 use core::ops::Range;
 
@@ -18,13 +18,13 @@ const STRETCH: usize = 1024;
 const SIGNS: u32 = 0x8000_8000;
 
 /// One thread's part of the reserve: weighted values in bf16, and the references under which they were weighted.
-pub struct Reserve<C> {
+pub struct SecondLevel<C> {
     address: u32,
     thread: u32,
     config: PhantomData<C>,
 }
 
-impl<C: Config> Reserve<C> {
+impl<C: Config> SecondLevel<C> {
     const THREADS: u32 = 32 * C::VARIANT.warps;
     /// A thread moves two fragments at a time.
     const PAIRS: usize = C::ValueDim::N / 16;
@@ -55,17 +55,17 @@ impl<C: Config> Reserve<C> {
         C::IS_FP8 && blocks.start / Self::BLOCKS != (blocks.end - 1) / Self::BLOCKS
     }
 
-    /// Takes nearly all of `weighted`, and gives its sums to `softmax`.
+    /// Takes nearly all of `output`, and gives its sums to `softmax`.
     ///
     /// # Safety
     /// The warp is converged, and has settled this tile before if the reserve `is_used`.
     #[inline]
-    pub unsafe fn settle(&self, weighted: &mut Weighted<C>, softmax: &mut Softmax<C>, is_used: bool) {
+    pub unsafe fn settle(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, is_used: bool) {
         let factors = if is_used { self.factors(softmax) } else { [0.0; 2] }.map(|factor| Bf16::pack(factor, factor));
         for pair in 0..Self::PAIRS {
             let held = arch::load_shared_x4_if(self.values(pair), is_used);
             let sums = core::array::from_fn(|word| {
-                let (entries, factor) = (Self::entries(&mut weighted.values, pair, word), factors[word % 2]);
+                let (entries, factor) = (Self::entries(&mut output.values, pair, word), factors[word % 2]);
                 let addend = Bf16::pack(entries[0], entries[1]);
                 let sum = arch::fma_bf16(held[word], factor, addend);
                 let added = arch::fma_bf16(held[word], factor ^ SIGNS, sum);
@@ -79,9 +79,9 @@ impl<C: Config> Reserve<C> {
         arch::sync_warp();
         arch::store_shared_x2(self.references(), softmax.reference.map(f32::to_bits), column() == 0);
         arch::sync_warp();
-        if Weighted::<C>::HAS_SUMS {
-            softmax.sum = [0, 1].map(|row| arch::fma(weighted.sum(row), 0.25, softmax.sum[row]));
-            weighted.sums = Accumulator::zero();
+        if Output::<C>::HAS_SUMS {
+            softmax.sum = [0, 1].map(|row| arch::fma(output.sum(row), 0.25, softmax.sum[row]));
+            output.sums = Accumulator::zero();
         }
     }
 
@@ -90,12 +90,12 @@ impl<C: Config> Reserve<C> {
     /// # Safety
     /// The warp has settled this tile.
     #[inline]
-    pub unsafe fn repay(&self, weighted: &mut Weighted<C>, softmax: &Softmax<C>) {
+    pub unsafe fn repay(&self, output: &mut Output<C>, softmax: &Softmax<C>) {
         let factors = self.factors(softmax);
         for pair in 0..Self::PAIRS {
             let held = arch::load_shared_x4(self.values(pair));
             for word in 0..4 {
-                let entries = Self::entries(&mut weighted.values, pair, word);
+                let entries = Self::entries(&mut output.values, pair, word);
                 (0..2).for_each(|i| entries[i] = arch::fma(Bf16::unpack(held[word])[i], factors[word % 2], entries[i]));
             }
         }

@@ -5,14 +5,15 @@
 //! The same pairing carries across tiles, so one tile is stored while the next one's scores are computed.
 
 use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
-use crate::forward::{finish::finish, kept, redo::redo};
+use crate::config::{Config, RowSum};
+use crate::forward::{epilogue::epilogue, fallback::fallback, kept};
 use crate::mask::Mask;
 use crate::params::Forward;
-use crate::schedule::KeptRows;
 use crate::schedule::queue::{Job, Receiver};
-use crate::softmax::{Correction, Reserve, Scoring, Softmax, Weighted};
+use crate::score::ScoreMod;
+use crate::softmax::{Output, Rescale, SecondLevel, Softmax};
 use crate::tile::{Accumulator, Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup, uniform};
-use crate::variants::{Config, RowSum};
+use crate::work::SharedRows;
 use core::marker::PhantomData;
 use core::ops::Range;
 
@@ -29,7 +30,7 @@ struct Queries<C: Config> {
 struct Progress<C: Config> {
     softmax: Softmax<C>,
     weights: Weights<C>,
-    weighted: Weighted<C>,
+    output: Output<C>,
 }
 
 /// What all of a tile's steps share.
@@ -37,12 +38,12 @@ struct Task<'a, C: Config> {
     q: &'a Queries<C>,
     blocks: Range<u32>,
     mask: Mask,
-    scoring: Scoring,
+    score_mod: ScoreMod,
 }
 
 /// One thread of an attending warpgroup. The whole warpgroup calls each method together, converged, under the
 /// kernel's contract.
-pub struct Attender<'a, C> {
+pub struct ConsumerWarpgroup<'a, C> {
     params: &'a Forward,
     group: Warpgroup,
     /// The warp's first row in a tile.
@@ -54,7 +55,7 @@ pub struct Attender<'a, C> {
     config: PhantomData<C>,
 }
 
-impl<'a, C: Config> Attender<'a, C> {
+impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     #[inline]
     pub fn new(params: &'a Forward, layout: &Layout<C>, group: Warpgroup, first_row: u32) -> Self {
         let [q, k, v] = [layout.queries(group.index), layout.keys(), layout.values()].map(Consumer::new);
@@ -66,7 +67,7 @@ impl<'a, C: Config> Attender<'a, C> {
     pub unsafe fn run(mut self) {
         while self.jobs.has_job(0) {
             let rejected = self.attend_until_rejected();
-            redo::<C>(self.params, self.rows(), rejected);
+            fallback::<C>(self.params, self.rows(), rejected);
             self.jobs.advance();
         }
     }
@@ -78,21 +79,21 @@ impl<'a, C: Config> Attender<'a, C> {
         let mut q = self.queries(self.q.wait());
         let mut scores = self.start_scores(&q, self.k.wait()).wait::<0>();
         loop {
-            let Progress { softmax, weights, weighted } = self.attend(&q, scores);
+            let Progress { softmax, weights, output } = self.attend(&q, scores);
 
             // After the last tile the scores are of stale stages, and dropped: ptxas serialises a conditional wgmma.
             let more = self.jobs.has_job(1);
             q = self.queries(self.q.wait_if(more));
             let k = self.k.wait_if(more);
-            let (weighted, next) =
-                self.group.in_turn(|| (self.start_values(weighted, &weights), self.start_scores(&q, k)));
-            let mut weighted = weighted.wait::<1>();
+            let (output, next) =
+                self.group.ping_pong(|| (self.start_values(output, &weights), self.start_scores(&q, k)));
+            let mut output = output.wait::<1>();
             self.v.release();
-            if C::IS_FP8 && Reserve::<C>::is_used(self.jobs.job().blocks) {
-                Layout::<C>::reserve().repay(&mut weighted, &softmax);
+            if C::IS_FP8 && SecondLevel::<C>::is_used(self.jobs.job().blocks) {
+                Layout::<C>::second_level().repay(&mut output, &softmax);
             }
 
-            let rejected = finish(self.params, &self.rows().load(), &softmax, &weighted);
+            let rejected = epilogue(self.params, &self.rows().load(), &softmax, &output);
             let stop = self.group.any(rejected[0] | rejected[1] | !more);
             scores = next.wait::<0>();
             if stop {
@@ -106,19 +107,20 @@ impl<'a, C: Config> Attender<'a, C> {
     #[inline]
     unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> Progress<C> {
         let Job { tile, blocks } = self.jobs.job();
-        let (scoring, mask) = (self.params.scoring_of::<C::Element>(&tile), Mask::new(&self.params.band, self.rows()));
+        let (score_mod, mask) =
+            (self.params.score_mod_of::<C::Element>(&tile), Mask::new(&self.params.window, self.rows()));
         let (mut softmax, mut block) = (Softmax::<C>::new(), blocks.end - 1);
 
         self.k.release();
         self.q.release_if(C::VARIANT.holds_queries || block == blocks.start);
-        softmax.follow(&mut scores, block * C::Keys::N as u32, &mask, &scoring, false);
-        softmax.weigh(&mut scores, &scoring, kept::<C, C::Keys>(self.params, mask.rows, block * C::Keys::N as u32));
-        let mut progress = Progress { weights: softmax.narrow(&scores), softmax, weighted: Weighted::zero() };
+        softmax.follow(&mut scores, block * C::Keys::N as u32, &mask, &score_mod, false);
+        softmax.weigh(&mut scores, &score_mod, kept::<C, C::Keys>(self.params, mask.rows, block * C::Keys::N as u32));
+        let mut progress = Progress { weights: softmax.narrow(&scores), softmax, output: Output::zero() };
 
-        let (task, plain) = (&Task { q, blocks, mask, scoring }, self.plain_blocks(&scoring));
+        let (task, plain) = (&Task { q, blocks, mask, score_mod }, self.plain_blocks(&score_mod));
         while block > task.blocks.start {
             if C::VARIANT.has_plain_loop && block <= plain.end {
-                let lowest = plain.start.max(task.blocks.start + 1).max(Reserve::<C>::stretch_of(block));
+                let lowest = plain.start.max(task.blocks.start + 1).max(SecondLevel::<C>::stretch_of(block));
                 while block > lowest {
                     block -= 1;
                     progress = self.step::<true>(task, progress, block);
@@ -133,44 +135,48 @@ impl<'a, C: Config> Attender<'a, C> {
     /// Takes one turn, and weighs a block. A `PLAIN` one is among [`Self::plain_blocks`], and neither ends the tile nor starts a stretch.
     #[inline(always)]
     unsafe fn step<const PLAIN: bool>(&mut self, task: &Task<C>, progress: Progress<C>, block: u32) -> Progress<C> {
-        let (Progress { mut softmax, weights, weighted }, Task { q, blocks, mask, scoring }) = (progress, task);
+        let (Progress { mut softmax, weights, output }, Task { q, blocks, mask, score_mod }) = (progress, task);
         let (k, start) = (self.k.wait(), block * C::Keys::N as u32);
-        let (scores, sum) = self.group.in_turn(|| (self.start_scores(q, k), self.start_values(weighted, &weights)));
+        let (scores, sum) = self.group.ping_pong(|| (self.start_scores(q, k), self.start_values(output, &weights)));
 
         let mut scores = scores.wait::<1>();
         self.k.release();
         if !PLAIN && !C::VARIANT.holds_queries {
             self.q.release_if(block == blocks.start);
         }
-        let settles = !PLAIN && Reserve::<C>::is_due(block);
-        let mut correction =
-            if PLAIN { Correction::NONE } else { softmax.follow(&mut scores, start, mask, scoring, settles) };
+        let settles = !PLAIN && SecondLevel::<C>::is_due(block);
+        let mut rescale =
+            if PLAIN { Rescale::NONE } else { softmax.follow(&mut scores, start, mask, score_mod, settles) };
         // Always true, but ptxas cannot tell. Without this branch, or the one in `trail`, it moves the
         // exponentials below the next wait.
         if Softmax::<C>::TRAILS || self.params.box_keys > 0 {
-            softmax.weigh(&mut scores, scoring, kept::<C, C::Keys>(self.params, mask.rows, start));
-            correction = softmax.trail(&mut scores, correction);
+            softmax.weigh(&mut scores, score_mod, kept::<C, C::Keys>(self.params, mask.rows, start));
+            rescale = softmax.trail(&mut scores, rescale);
         }
 
-        let mut weighted = sum.wait::<0>();
+        let mut output = sum.wait::<0>();
         self.v.release();
-        let weights = softmax.narrow_and_trail(scores, &mut weighted);
-        weighted.correct(correction);
+        let weights = softmax.narrow_and_trail(scores, &mut output);
+        output.correct(rescale);
         if settles {
-            Layout::<C>::reserve().settle(&mut weighted, &mut softmax, Reserve::<C>::is_used(block + 1..blocks.end));
+            Layout::<C>::second_level().settle(
+                &mut output,
+                &mut softmax,
+                SecondLevel::<C>::is_used(block + 1..blocks.end),
+            );
         }
-        Progress { softmax, weights, weighted }
+        Progress { softmax, weights, output }
     }
 
     /// The blocks in which no warp of the group masks or alters a score.
     #[inline]
-    unsafe fn plain_blocks(&self, scoring: &Scoring) -> Range<u32> {
+    unsafe fn plain_blocks(&self, score_mod: &ScoreMod) -> Range<u32> {
         if !C::VARIANT.has_plain_loop {
             return 0..0;
         }
-        let rows = KeptRows { first: self.first_row / 64 * 64, ..self.rows() }.load();
-        let inner = self.params.band.inner_blocks(&rows, 64, C::Keys::N as u32);
-        uniform(inner.start)..uniform(if scoring.alters() { 0 } else { inner.end })
+        let rows = SharedRows { first: self.first_row / 64 * 64, ..self.rows() }.load();
+        let inner = self.params.window.inner_blocks(&rows, 64, C::Keys::N as u32);
+        uniform(inner.start)..uniform(if score_mod.is_active() { 0 } else { inner.end })
     }
 
     #[inline]
@@ -188,27 +194,27 @@ impl<'a, C: Config> Attender<'a, C> {
             if C::VARIANT.holds_queries {
                 scores.set_transposed_product_of(&q.held, KeyTile::<C>::at(k));
             } else {
-                scores.set_transposed_product(q.stage.anew(), KeyTile::<C>::at(k));
+                scores.set_transposed_product(q.stage.opaque(), KeyTile::<C>::at(k));
             }
         })
     }
 
     #[inline]
-    unsafe fn start_values(&self, mut weighted: Weighted<C>, weights: &Weights<C>) -> InFlight<Weighted<C>> {
+    unsafe fn start_values(&self, mut output: Output<C>, weights: &Weights<C>) -> InFlight<Output<C>> {
         let stage = self.v.wait();
-        weighted.pin();
-        InFlight::start(weighted, |weighted| {
+        output.pin();
+        InFlight::start(output, |output| {
             if C::IS_FP8 {
-                add_values(weighted, weights, Transposed(Layout::<C>::transposed(stage)));
+                add_values(output, weights, Transposed(Layout::<C>::transposed(stage)));
             } else {
-                add_values(weighted, weights, ValueTile::<C>::at(stage));
+                add_values(output, weights, ValueTile::<C>::at(stage));
             }
         })
     }
 
     #[inline]
-    unsafe fn rows(&self) -> KeptRows {
-        KeptRows { address: self.jobs.tile_address(), first: self.first_row }
+    unsafe fn rows(&self) -> SharedRows {
+        SharedRows { address: self.jobs.tile_address(), first: self.first_row }
     }
 }
 
@@ -218,7 +224,7 @@ impl<'a, C: Config> Attender<'a, C> {
 /// It is called under the contract of [`InFlight::start`], from its `issue`.
 #[inline]
 unsafe fn add_values<C: Config>(
-    Weighted { values, sums }: &mut Weighted<C>,
+    Output { values, sums }: &mut Output<C>,
     weights: &Weights<C>,
     v: impl Right<C::Element, C::Keys, C::ValueDim>,
 ) {

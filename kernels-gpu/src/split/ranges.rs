@@ -5,16 +5,18 @@
 //! neighbouring heads are read at the same time. A tile is cut into *pieces*, and a piece belongs to the share in which
 //! it starts.
 
-use super::{Divisor, Schedule, Sequence, Tile, divide};
 use crate::arch;
-use crate::mask::Band;
+use crate::divisor::{Divisor, divide};
+use crate::mask::Window;
+use crate::schedule::Schedule;
 use crate::tile::lane;
+use crate::work::{Sequence, WorkTile};
 use core::ops::Range;
 
 /// Where tiles are cut.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Cuts {
+pub struct Partition {
     pub shares: Divisor,
     /// Those of one sequence.
     pub columns: Divisor,
@@ -24,18 +26,18 @@ pub struct Cuts {
     pub shortest: u32,
 }
 
-impl Cuts {
+impl Partition {
     /// A tile with fewer blocks of keys takes as long as this many.
     pub const SHORTEST_TILE: u32 = 2;
     /// The line is shorter than this. Only offsets that go back and forth can say otherwise, and get no work.
     pub const LINE: u32 = 1 << 30;
     /// One block of threads merges all pieces of a tile, so more than about this many are slower.
-    const MOST_PIECES: u32 = 64;
+    const MOST_SPLITS: u32 = 64;
 }
 
 /// Some of a tile's blocks of keys.
-pub(crate) struct Piece {
-    pub tile: Tile,
+pub(crate) struct Split {
+    pub tile: WorkTile,
     /// Never none.
     pub blocks: Range<u32>,
     pub index: u32,
@@ -58,7 +60,7 @@ struct Stretch {
 impl Stretch {
     #[inline]
     fn tile_length(&self) -> u32 {
-        (self.blocks.end - self.blocks.start).max(Cuts::SHORTEST_TILE)
+        (self.blocks.end - self.blocks.start).max(Partition::SHORTEST_TILE)
     }
 
     #[inline]
@@ -68,9 +70,9 @@ impl Stretch {
 }
 
 /// The pieces of one block of threads. All its warps find the same ones.
-pub(crate) struct Pieces<'a> {
+pub(crate) struct Splits<'a> {
     line: Line<'a>,
-    cuts: &'a Cuts,
+    partition: &'a Partition,
     share: u32,
     share_length: u32,
     /// What is left of the share.
@@ -82,7 +84,7 @@ pub(crate) struct Pieces<'a> {
 
 struct Line<'a> {
     schedule: &'a Schedule,
-    band: &'a Band,
+    window: &'a Window,
     block_keys: u32,
     column: u32,
 }
@@ -92,23 +94,23 @@ impl Line<'_> {
     unsafe fn stretch(&self, part: u32) -> Stretch {
         let (schedule, sequence) = (self.schedule, self.schedule.sequence(part));
         let tiles = (sequence.queries + schedule.tile_tokens - 1) >> schedule.tile_tokens.trailing_zeros();
-        let whole = Tile { sequence, token: 0, head: 0, heads: 0, pack: 0, kv_head: 0 };
-        let blocks = self.band.blocks(&whole, sequence.queries, self.block_keys);
+        let whole = WorkTile { sequence, token: 0, head: 0, heads: 0, pack: 0, kv_head: 0 };
+        let blocks = self.window.blocks(&whole, sequence.queries, self.block_keys);
         Stretch { sequence, tiles: if schedule.takes(&sequence) { tiles } else { 0 }, blocks }
     }
 }
 
-impl<'a> Pieces<'a> {
+impl<'a> Splits<'a> {
     /// Measures the line, and finds this block's share of it.
     ///
     /// # Safety
     /// The warp is converged, the schedule's lists are readable, its tiles hold a power of two of tokens, and no
-    /// sequence can be longer than [`Cuts::LINE`].
+    /// sequence can be longer than [`Partition::LINE`].
     #[inline]
-    pub unsafe fn new(schedule: &'a Schedule, band: &'a Band, cuts: &'a Cuts, block_keys: u32) -> Self {
-        let share = cuts.columns.divide(arch::block_idx());
-        let column = arch::block_idx() - share * cuts.columns.value;
-        let line = Line { schedule, band, block_keys, column };
+    pub unsafe fn new(schedule: &'a Schedule, window: &'a Window, partition: &'a Partition, block_keys: u32) -> Self {
+        let share = partition.columns.divide(arch::block_idx());
+        let column = arch::block_idx() - share * partition.columns.value;
+        let line = Line { schedule, window, block_keys, column };
 
         // Each lane measures a run of sequences.
         let run = schedule.parts().div_ceil(32);
@@ -117,20 +119,21 @@ impl<'a> Pieces<'a> {
             let part = lane() * run + i;
             let stretch = line.stretch(part.min(schedule.parts() - 1));
             let counts = (part < schedule.parts()) & (stretch.tiles > 0);
-            length = Cuts::LINE.min(length + if counts { stretch.length() } else { 0 });
+            length = Partition::LINE.min(length + if counts { stretch.length() } else { 0 });
             longest = longest.max(if counts { stretch.tile_length() } else { 0 });
         }
         let end = running_sum(length);
-        let total = arch::shuffle(end, 31) % Cuts::LINE;
-        let even_share = cuts.shares.divide(total + cuts.shares.value - 1);
-        let share_length = even_share.max((arch::redux_max(longest as i32) as u32).div_ceil(Cuts::MOST_PIECES)).max(1);
+        let total = arch::shuffle(end, 31) % Partition::LINE;
+        let even_share = partition.shares.divide(total + partition.shares.value - 1);
+        let share_length =
+            even_share.max((arch::redux_max(longest as i32) as u32).div_ceil(Partition::MOST_SPLITS)).max(1);
 
         let start = share.saturating_mul(share_length).min(total);
         let todo = start..(start + share_length).min(total);
         let runs_before = arch::ballot(end <= start).count_ones().min(31);
         Self {
             line,
-            cuts,
+            partition,
             share,
             share_length,
             todo,
@@ -142,7 +145,7 @@ impl<'a> Pieces<'a> {
     /// # Safety
     /// As [`Self::new`].
     #[inline]
-    pub unsafe fn next(&mut self) -> Option<Piece> {
+    pub unsafe fn next(&mut self) -> Option<Split> {
         let schedule = self.line.schedule;
         while self.todo.start < self.todo.end && self.part < schedule.parts() {
             let stretch = self.line.stretch(self.part);
@@ -156,12 +159,12 @@ impl<'a> Pieces<'a> {
 
             // Piece `i` ends `(i + 1) * size - phase` blocks into the tile.
             let (first_share, into_share) = divide(tile_start, self.share_length);
-            let (size, phase) = match self.cuts.splits {
+            let (size, phase) = match self.partition.splits {
                 0 => (self.share_length, into_share),
-                splits => (divide(blocks + splits - 1, splits).0.max(self.cuts.shortest), 0),
+                splits => (divide(blocks + splits - 1, splits).0.max(self.partition.shortest), 0),
             };
             let pieces_before = |offset: u32| divide(offset + phase + size - 1, size).0;
-            let index = match self.cuts.splits {
+            let index = match self.partition.splits {
                 0 => self.share - first_share,
                 _ => pieces_before(offset),
             };
@@ -171,7 +174,7 @@ impl<'a> Pieces<'a> {
                 continue;
             }
             self.todo.start = tile_start + if to == blocks { stretch.tile_length() } else { to };
-            return (tile_start + from < self.todo.end).then(|| Piece {
+            return (tile_start + from < self.todo.end).then(|| Split {
                 tile: schedule.tile_of(stretch.sequence, tile * schedule.tile_tokens, self.line.column),
                 blocks: stretch.blocks.start + from..stretch.blocks.start + to,
                 index,
@@ -185,12 +188,12 @@ impl<'a> Pieces<'a> {
     }
 }
 
-/// The sum of `value` over this lane and those before it, up to [`Cuts::LINE`].
+/// The sum of `value` over this lane and those before it, up to [`Partition::LINE`].
 #[inline]
 unsafe fn running_sum(mut value: u32) -> u32 {
     for distance in [1, 2, 4, 8, 16] {
         let earlier = arch::shuffle(value, lane().wrapping_sub(distance) % 32);
-        value = Cuts::LINE.min(value + if lane() >= distance { earlier } else { 0 });
+        value = Partition::LINE.min(value + if lane() >= distance { earlier } else { 0 });
     }
     value
 }

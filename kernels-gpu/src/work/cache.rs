@@ -1,8 +1,9 @@
 //! Where a sequence's keys are in a KV cache. Every number that is read from the device is forced into bounds.
 
-use super::{Divisor, Sequence};
+use super::Sequence;
 use crate::arch;
-use crate::params::Tensor;
+use crate::divisor::Divisor;
+use crate::tensor::Tensor;
 
 /// The i32 lists that describe a cache, each with an entry for every sequence. An address of 0 is a list left out.
 ///
@@ -29,7 +30,7 @@ pub struct Cache {
 
 /// Where one token is in K and V.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Slot {
+pub struct Slot {
     pub slab: u32,
     pub row: u32,
 }
