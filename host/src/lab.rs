@@ -4,7 +4,7 @@ use crate::raw::Workspace;
 use crate::{Arch, Attention, DType, Device, Overrides, Plan, Result, Tensor};
 use ferroflash_kernels::arch::Format;
 use ferroflash_kernels::variants::{self, ForwardKernel, Purpose, RowSum, Variant};
-pub use ferroflash_kernels::variants::{Reference, Role};
+pub use ferroflash_kernels::variants::{MaxPolicy, Role};
 
 /// A forward kernel of this build.
 #[derive(Clone, Copy, Debug)]
@@ -80,19 +80,18 @@ impl Kernel {
 
     /// Whether it keeps the ordinary accuracy rule on every input.
     pub fn keeps_rule(self) -> bool {
-        let Variant { reference, row_sum, .. } = self.variant();
-        !self.cuts_to_tf32() && (reference == Reference::Exact || row_sum != RowSum::Vector)
+        let Variant { max, row_sum, .. } = self.variant();
+        !self.cuts_to_tf32() && (max == MaxPolicy::Exact || row_sum != RowSum::Vector)
     }
 
     /// The steps of its softmax, in words.
     pub fn steps(self) -> String {
-        let Variant { reference, row_sum, polynomial, tensor_scale, tensor_rescale, .. } = self.variant();
-        let reference = match reference {
-            Reference::Exact => "exact",
-            Reference::Lazy => "lazy",
-            Reference::Frozen => "frozen",
-            Reference::Trailing => "trailing",
-            Reference::Group => "group",
+        let Variant { max, row_sum, tensor_scale, tensor_rescale, .. } = self.variant();
+        let max = match max {
+            MaxPolicy::Exact => "exact",
+            MaxPolicy::Conditional => "conditional",
+            MaxPolicy::Speculative => "speculative",
+            MaxPolicy::Group => "group",
         };
         let sum = match row_sum {
             RowSum::Vector => "vector",
@@ -100,9 +99,9 @@ impl Kernel {
             RowSum::Product => "MMA",
             RowSum::Widened => "widened PV",
         };
-        let shares = [(polynomial, "cubic"), (tensor_scale, "MMA scale"), (tensor_rescale, "MMA rescale")];
+        let shares = [(tensor_scale, "MMA scale"), (tensor_rescale, "MMA rescale")];
         let shares = shares.iter().filter(|(share, _)| *share > 0).map(|(share, step)| format!(", {share}/16 {step}"));
-        format!("{reference} max, {sum} sum{}", shares.collect::<String>())
+        format!("{max} max, {sum} sum{}", shares.collect::<String>())
     }
 }
 

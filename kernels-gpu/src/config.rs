@@ -1,34 +1,32 @@
 //! The compile-time choices of a forward kernel.
 
+use crate::arch::Format;
+use crate::kernel::Family;
 use crate::tile::{Extent, Storage};
 
-/// How the softmax's reference follows the largest logit.
+/// How the number that the softmax subtracts from a row's scores follows their maximum. Each has a file in `softmax/max`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reference {
-    /// It is each row's running maximum.
+pub enum MaxPolicy {
+    /// It is the running maximum, and every block of keys rescales the output.
     Exact,
-    /// It moves only when a logit exceeds it by more than 2^8, or in e4m3 by 2^3.8.
-    Lazy,
-    /// Lazy in the blocks on a mask's edge, which include each row's first. Other blocks do not look for a maximum at
-    /// all, so the weights need bf16's range.
-    Frozen,
-    /// Lazy, but away from a mask's edge it looks at the weights after the exponentials, which so wait for nothing.
-    /// Hopper only.
-    Trailing,
+    /// Every block takes its maximum, but rescales only if P would otherwise outgrow its type.
+    Conditional,
+    /// As `Conditional`, with the same bits, but most blocks take no maximum unless their P has outgrown its type.
+    Speculative,
     /// It is the running maximum of a fragment's 16 rows together.
     Group,
 }
 
-/// Where the weights of a row are added.
+/// Where the entries of a row of P are added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowSum {
-    /// On the vector units, before rounding. Only an exact reference keeps the accuracy rule with it.
+    /// On the vector units, before rounding. Only an exact row max keeps the accuracy rule with it.
     Vector,
     /// On the vector units, after rounding.
     Rounded,
     /// By a product of its own with a matrix of ones.
     Product,
-    /// By 8 columns of ones beside the values. Needs wgmma, and in 16 bits a value dim of 64, 128 or 192.
+    /// By 8 columns of ones beside the values.
     Widened,
 }
 
@@ -41,52 +39,83 @@ pub struct Variant {
     pub value_dim: usize,
     /// Keys in a block.
     pub keys: usize,
-    /// Warps that attend.
+    /// Consumer warps: those that compute.
     pub warps: u32,
-    /// Fragments of 16 queries in each warp: 1 on Hopper, 1 or 2 on Ampere.
+    /// Fragments of 16 queries in each warp.
     pub fragments: usize,
     /// Whether the queries stay in registers.
     pub holds_queries: bool,
-    /// Blocks that a multiprocessor's registers must hold.
+    /// CTAs that a multiprocessor's registers must hold.
     pub blocks: u32,
     /// Whether it has the registers for a paged cache.
     pub reads_pages: bool,
-    /// Whether it applies dropout. The sum of the weights must then be taken before, on the vector units.
+    /// Whether it applies dropout.
     pub drops: bool,
 
     /// Hopper's stages for keys, and as many for values.
     pub stages: u32,
     /// Hopper's stages for each warpgroup's queries.
     pub query_stages: u32,
-    /// Whether Hopper's warpgroups take turns on the tensor cores.
+    /// Whether Hopper's warpgroups take turns on the tensor cores (ping-pong).
     pub has_ping_pong: bool,
-    /// Whether Hopper's plain blocks of keys have a loop of their own, which asks no questions. It needs a reference that looks
-    /// for no maximum there, and pays where a kernel is short of issue slots.
-    pub has_plain_loop: bool,
 
-    pub reference: Reference,
+    pub max: MaxPolicy,
     pub row_sum: RowSum,
-    /// The sixteenths of the exponentials that a polynomial computes.
-    pub polynomial: usize,
+    /// The fragments of 8 keys whose exponentials a speculative kernel takes while the last block's P V is still under
+    /// way. It keeps their scores too, so each costs four registers.
+    pub early_fragments: usize,
     /// The sixteenths of the scores that the tensor cores scale and shift.
     pub tensor_scale: usize,
-    /// The sixteenths of the weighted values that the tensor cores correct. Needs a group reference.
+    /// The sixteenths of the output that the tensor cores rescale.
     pub tensor_rescale: usize,
 }
 
 impl Variant {
-    /// Queries in a block of threads.
+    /// Queries in a tile.
     pub const fn queries(&self) -> usize {
         16 * self.fragments * self.warps as usize
     }
 
-    /// Warpgroups that attend.
+    /// Consumer warpgroups.
     pub const fn groups(&self) -> u32 {
         self.warps / 4
     }
 
-    pub(crate) const fn softmax(self, reference: Reference, row_sum: RowSum) -> Self {
-        Self { reference, row_sum, polynomial: 0, tensor_scale: 0, tensor_rescale: 0, ..self }
+    pub(crate) const fn softmax(self, max: MaxPolicy, row_sum: RowSum) -> Self {
+        Self { max, row_sum, ..self }
+    }
+
+    /// Panics, and so fails the build, if the kernels cannot serve these choices.
+    pub(crate) const fn check(&self, family: Family, format: Format) {
+        let (is_fp8, is_grouped) = (matches!(format, Format::E4m3), matches!(self.max, MaxPolicy::Group));
+        let speculates = matches!(self.max, MaxPolicy::Speculative);
+        let (sums_unrounded, is_widened) =
+            (matches!(self.row_sum, RowSum::Vector), matches!(self.row_sum, RowSum::Widened));
+        assert!(self.head_dim.is_multiple_of(32) && self.value_dim.is_multiple_of(32), "dims are multiples of 32");
+        assert!(self.keys.is_multiple_of(if is_fp8 { 32 } else { 16 }), "a product takes 32 bytes of a row at a time");
+        assert!(!self.drops || sums_unrounded, "the row sum must be taken before dropout, on the vector units");
+        assert!(!self.drops || self.keys <= 128 && !is_fp8, "dropout takes up to 128 keys of 16 bits");
+        assert!(!speculates || !sums_unrounded, "a speculative block's sum must wait until its P is accepted");
+        assert!(self.early_fragments <= if speculates { self.keys / 8 } else { 0 }, "too many early fragments");
+        assert!(self.tensor_scale <= 16 && self.tensor_rescale <= 16, "shares count sixteenths");
+        assert!(is_grouped || self.tensor_scale + self.tensor_rescale == 0, "tf32 scaling needs a group maximum");
+        match family {
+            Family::Sm90 => {
+                assert!(self.fragments == 1 && matches!(self.warps, 8 | 12), "two or three warpgroups of 64 rows");
+                assert!(self.blocks == 1 && self.stages >= 2 && self.query_stages >= 1, "one CTA with its stages");
+                assert!(!is_grouped, "the group maximum is for mma.sync");
+                assert!(!is_fp8 || !self.reads_pages, "e4m3 values are transposed, and so not paged");
+                assert!(
+                    !is_widened || is_fp8 || matches!(self.value_dim, 64 | 128 | 192),
+                    "the ones must follow a whole panel of values, within 256 columns"
+                );
+            }
+            Family::Sm80 => {
+                assert!(matches!(self.fragments, 1 | 2), "a warp holds one or two fragments");
+                assert!(self.stages == 2 && self.query_stages == 1, "cp.async is double-buffered");
+                assert!(!(is_fp8 || is_widened || speculates || self.has_ping_pong), "this needs wgmma");
+            }
+        }
     }
 }
 
@@ -100,6 +129,7 @@ pub(crate) const fn is_among(sixteenths: usize, index: usize) -> bool {
 /// A [`Variant`] and an element type, as types.
 pub(crate) trait Config {
     const VARIANT: Variant;
+    const IS_HOPPER: bool;
     const IS_FP8: bool = Self::Element::BYTES == 1;
     type Element: Storage;
     type HeadDim: Extent;

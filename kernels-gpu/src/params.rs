@@ -57,6 +57,8 @@ pub struct Forward {
     pub value_dim: u32,
     /// The keys in one box of the maps `k` and `v`; it divides the kernel's key block, and a page.
     pub box_keys: u32,
+    /// 0, which the compilers cannot know.
+    pub zero: u32,
     /// Only kernels whose keys are e4m3 read it.
     pub fp8: Fp8,
 }

@@ -5,6 +5,9 @@ use crate::tile::{Accumulator, Extent, column};
 use crate::work::{Rows, SharedRows};
 use core::f32::consts::LOG2_E;
 
+/// The softcap multiplies the error of [`quick_tanh`].
+const LARGEST_QUICK_CAP: f32 = 512.0;
+
 /// A logit is `scale` times a *score*. `scale` is positive, so the largest score has the largest logit. In the usual case
 /// a score is the dot product itself: scaling then fuses with the softmax's subtraction, and nothing here runs.
 #[repr(C)]
@@ -47,7 +50,13 @@ impl ScoreMod {
         // A tiny unit would give weight to scores that are masked by a finite number.
         let is_fused = is_plain & (scale.abs() >= 1e-20);
         let (scale, factor) = if is_fused { (scale.abs(), 1f32.copysign(scale)) } else { (1.0, scale) };
-        Self { scale, scale_log2: scale * LOG2_E, factor, is_active: (!is_plain | (factor != 1.0)) as u32, ..*self }
+        Self {
+            scale,
+            scale_log2: (scale * LOG2_E).min(f32::MAX),
+            factor,
+            is_active: (!is_plain | (factor != 1.0)) as u32,
+            ..*self
+        }
     }
 
     #[inline]
@@ -65,12 +74,6 @@ impl ScoreMod {
         self.is_active != 0
     }
 
-    /// Whether only [`Self::apply`] with `PRECISE` is accurate enough: the softcap multiplies the quick tanh's error.
-    #[inline]
-    pub(crate) fn needs_precision(&self) -> bool {
-        self.softcap > 512.0
-    }
-
     /// Turns the dot products with the keys from `start` into scores.
     ///
     /// # Safety
@@ -86,8 +89,10 @@ impl ScoreMod {
             return;
         }
         dots.scale_rows([self.factor; 2]);
-        if self.softcap > 0.0 {
-            dots.update(|x, _, _| if PRECISE { self.softcap * precise_tanh(x) } else { quick_tanh(x, self.softcap) });
+        if self.softcap > if PRECISE { 0.0 } else { LARGEST_QUICK_CAP } {
+            dots.update(|x, _, _| self.softcap * precise_tanh(x));
+        } else if !PRECISE && self.is_capped() {
+            dots.update(|x, _, _| quick_tanh(x, self.softcap));
         }
         if self.slopes != 0 {
             let rows = rows.load();
@@ -110,7 +115,7 @@ impl ScoreMod {
         start: u32,
     ) {
         dots.scale_rows([self.factor; 2]);
-        if self.softcap > 0.0 {
+        if self.is_capped() {
             // Two sweeps, with a branch between them, take fewer registers than one.
             dots.update(|x, _, _| precise_tanh(x));
         }
@@ -132,15 +137,6 @@ impl ScoreMod {
         let slopes = heads.map(|head| per_head(slopes, head));
         let distances = rows.mine().map(|query| (rows.tile.position(query.token) - (start + column()) as i32) as f32);
         scores.update(|x, row, offset| arch::fma(-slopes[row], (distances[row] - offset as f32).abs(), x));
-    }
-
-    /// The probability of a head's sink in a row with this LSE.
-    ///
-    /// # Safety
-    /// The sinks are readable.
-    #[inline]
-    pub(crate) unsafe fn sink_probability(&self, head: u32, lse: f32) -> f32 {
-        if self.sinks == 0 { 0.0 } else { arch::exp2((per_head(self.sinks, head) - lse).min(0.0) * LOG2_E) }
     }
 
     /// The logit of a head's sink.

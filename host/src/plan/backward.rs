@@ -107,6 +107,7 @@ impl BackwardPlan {
             tokens,
             heads,
             value_dim: forward.value_dim,
+            has_all_keys: gradients.has_all_keys.into(),
         };
 
         queue.zero(workspace, HEADER_WORDS)?;

@@ -52,6 +52,7 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
         head_dim: problem.head_dim as u32,
         value_dim: problem.value_dim as u32,
         box_keys: 0,
+        zero: 0,
         fp8: Fp8 {
             descales: problem.descales,
             writes_bf16: (problem.out_dtype == DType::Bf16).into(),

@@ -18,7 +18,7 @@ use crate::problem::{Limits, Problem};
 use crate::{Arch, Error, Result, Softmax};
 use append::Append;
 use decode::Decode;
-use ferroflash_kernels::variants::{ForwardKernel, Kernel, Reference, RowSum};
+use ferroflash_kernels::variants::{ForwardKernel, Kernel, MaxPolicy, RowSum};
 use tiles::Tiles;
 
 /// How a call will run. Where it takes both the main kernel and the one for decoding, the methods describe the first.
@@ -69,8 +69,8 @@ impl Plan {
 
     /// The kernel's softmax mode; never `Auto`.
     pub fn softmax(&self) -> Softmax {
-        match self.forward().map(|forward| (forward.variant.reference, forward.variant.row_sum)) {
-            Some((Reference::Group, _) | (Reference::Exact, RowSum::Product | RowSum::Widened)) => Softmax::TensorFull,
+        match self.forward().map(|forward| (forward.variant.max, forward.variant.row_sum)) {
+            Some((MaxPolicy::Group, _) | (MaxPolicy::Exact, RowSum::Product | RowSum::Widened)) => Softmax::TensorFull,
             Some((_, RowSum::Vector)) | None => Softmax::Vector,
             Some(_) => Softmax::Tensor,
         }

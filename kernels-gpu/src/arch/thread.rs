@@ -13,6 +13,19 @@ pub fn opaque(x: u32) -> u32 {
     x
 }
 
+/// Keeps ptxas from moving instructions across this point, as it does across a wgmma's wait. It is a loop that never goes round: `zero` is a
+/// uniform 0 that the compilers cannot know.
+#[inline(always)]
+pub fn scheduling_fence(zero: u32) {
+    #[cfg(target_arch = "nvptx64")]
+    // SAFETY: it touches no memory.
+    unsafe {
+        asm!("{{ .reg .pred p; AGAIN: .pragma \"nounroll\"; bar.warp.sync -1; setp.ne.b32 p, {0}, 0; shr.u32 {0}, {0}, 1; @p bra.uni AGAIN; }}",
+            inout(reg32) zero => _)
+    };
+    debug_assert_eq!(zero, 0);
+}
+
 instructions! {
     /// The thread's index in its block.
     pub fn thread_idx() -> u32 { pure!("mov.u32 {}, %tid.x;") }

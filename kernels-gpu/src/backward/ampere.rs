@@ -7,6 +7,7 @@ use super::step::{Block, Fragment, Weights, is_plain};
 use super::{Config, Params};
 use crate::arch;
 use crate::kernel::Family;
+use crate::mask::KeyBlocks;
 use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, uniform, warp};
 use crate::work::{SharedRows, WorkTile};
 
@@ -59,17 +60,17 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         let source = |_, row| (tile.query_address(&params.own[i], tile.query(row)), true);
         own::<C>(i as u32).copy_rows(Threads::all(threads::<C>()), params.dims[i], source);
     }
-    start_loading::<C>(params, address, 0, (0, blocks.end - 1));
-    finish_loading::<C>(address, 0, fetch_stats::<C>(params, address, (0, blocks.end - 1)));
+    start_loading::<C>(params, address, 0, (0, blocks.first()));
+    finish_loading::<C>(address, 0, fetch_stats::<C>(params, address, (0, blocks.first())));
 
     let (first_row, is_plain) = (16 * count as u32 * warp(), is_plain(params));
     let rows = |i: usize| SharedRows { address, first: first_row + 16 * i.min(count - 1) as u32 };
     let mut fragments = [0, 1].map(|i| Fragment::<C>::new(params, rows(i), is_plain));
     let mut gradients = [Gradients::<C>::zero(), Gradients::zero()];
-    let blocks = uniform(blocks.start)..uniform(blocks.end);
-    let (mut step, mut head, mut block) = (0, 0, blocks.end - 1);
+    let blocks = KeyBlocks::from_words(blocks.words().map(|word| uniform(word)));
+    let (mut step, mut head, mut block) = (0, 0, blocks.first());
     while head < params.heads {
-        let next = if block == blocks.start { (head + 1, blocks.end - 1) } else { (head, block - 1) };
+        let next = blocks.after_in_heads((head, block));
         if next.0 < params.heads {
             start_loading::<C>(params, address, step + 1, next);
         }
@@ -77,7 +78,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         let fetch = || fetch_stats::<C>(params, address, (next.0.min(params.heads - 1), next.1));
         let may_skip = C::Rows::N > C::Block::N;
         let row_stats = if !may_skip || fragments[0].mask.sees_any::<C::Block>(&fragments[count - 1].mask, start) {
-            let weights = weights(&mut fragments, first_row, streamed, Block { start, head, stats });
+            let weights = weights(&mut fragments, &mut gradients, first_row, streamed, Block { start, head, stats });
             // Here there are registers for it, and products to hide its delay.
             let row_stats = fetch();
             accumulate(&mut gradients, &weights, streamed);
@@ -87,11 +88,14 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         };
         (step, (head, block)) = (step + 1, next);
         finish_loading::<C>(address, step, row_stats);
+        if Gradients::<C>::is_due(step) && head < params.heads {
+            (0..count).for_each(|i| gradients[i].flush(params, &fragments[i], step));
+        }
     }
     let [upper, lower] = gradients;
-    upper.store(params, &fragments[0]);
+    upper.store(params, &fragments[0], step);
     if count == 2 {
-        lower.store(params, &fragments[1]);
+        lower.store(params, &fragments[1], step);
     }
 }
 
@@ -99,6 +103,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
 #[inline]
 unsafe fn weights<C: Config>(
     fragments: &mut [Fragment<C>; 2],
+    gradients: &mut [Gradients<C>; 2],
     first_row: u32,
     streamed: [StreamedTile<C>; 2],
     block: Block,
@@ -118,7 +123,7 @@ unsafe fn weights<C: Config>(
     let mut weights = [[Operand::zero(); 2]; 2];
     for i in 0..count {
         fragments[i].begin(&mut p[i], block);
-        [weights[0][i], weights[1][i]] = fragments[i].differentiate(p[i], dp[i], block);
+        [weights[0][i], weights[1][i]] = fragments[i].differentiate(p[i], dp[i], block, &mut gradients[i].0[0]);
     }
     weights
 }

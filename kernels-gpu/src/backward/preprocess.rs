@@ -34,6 +34,8 @@ pub struct Params {
     pub tokens: u32,
     pub heads: u32,
     pub value_dim: u32,
+    /// As in [`super::Params`].
+    pub has_all_keys: u32,
 }
 
 macro_rules! row_kernel {
@@ -83,9 +85,13 @@ unsafe fn write_stats<E: Element>(params: &Params, _: u64) {
     let dot = sum_lanes(dot, ROW_LANES);
 
     let is_masked = lse == f32::NEG_INFINITY;
-    let (lse, delta) = if is_masked { (f32::INFINITY, 0.0) } else { (lse, dot - dlse) };
-    let is_extreme = !is_masked & is_extreme(lse);
-    RowStats { shift: if is_extreme { 0.0 } else { -lse * LOG2_E }, delta, lse, rest: 0.0 }
+    let (delta, is_extreme) = (if is_masked { 0.0 } else { dot - dlse }, !is_masked & is_extreme::<E>(lse));
+    // With a softcap the pass over queries may need P before it has seen a block's largest logit.
+    let finds_max = is_extreme & (params.has_all_keys != 0) & !params.score_mod.is_capped();
+    let sink = if params.score_mod.has_sinks() { params.score_mod.sink(head) } else { f32::MIN };
+    let base = if finds_max { sink.clamp(f32::MIN, f32::MAX) } else { lse };
+    let (shift, base) = if is_extreme { (0.0, base) } else { (if is_masked { lse } else { -lse * LOG2_E }, 0.0) };
+    RowStats { shift, delta, base, finds_max: finds_max.into() }
         .store(params.stats.row(batch, token, head), exists & (chunk == 0));
     arch::store_global(params.is_extreme, 1, is_extreme);
 }

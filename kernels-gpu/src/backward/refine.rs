@@ -9,6 +9,7 @@ use super::stats::RowStats;
 use crate::arch;
 use crate::tile::{Accumulator, Extent, across_row, column};
 use crate::work::{Query, Rows};
+use core::f32::consts::LOG2_E;
 use core::hint::select_unpredictable;
 use core::mem::offset_of;
 
@@ -36,6 +37,26 @@ impl RowSums {
         });
     }
 
+    /// Raises the base of each row that [finds its maximum](RowStats::finds_max) to this lane's `largest` scores. Returns
+    /// the factors on the row's dQ so far.
+    ///
+    /// # Safety
+    /// The warp is converged, and nothing else is using the rows' statistics.
+    #[inline]
+    pub unsafe fn raise_bases(&mut self, params: &Params, rows: &Rows, largest: [f32; 2]) -> [f32; 2] {
+        let stats = RowStats::of_rows(&params.stats, rows);
+        [0, 1].map(|row| {
+            let (old, finds_max) = (stats[row].base, stats[row].finds_max != 0);
+            let new = arch::max(old, arch::fma(across_row(largest[row], arch::max), params.score_mod.scale, 0.0));
+            // Each of the row's lanes stores it, and reads back its own.
+            let address = rows.tile.query_address(&params.stats, rows.mine()[row]) + offset_of!(RowStats, base) as u64;
+            arch::store_global(address, new.to_bits(), finds_max);
+            let factor = select_unpredictable(finds_max, arch::exp2((old - new) * LOG2_E), 1.0);
+            (self.p[row], self.residuals[row]) = (self.p[row] * factor, self.residuals[row] * factor);
+            factor
+        })
+    }
+
     /// Rewrites the notes, given the shifts and deltas that were used. Returns the factors that make each row's sum 1.
     ///
     /// # Safety
@@ -52,13 +73,12 @@ impl RowSums {
             let sum = if sum > 1e-30 { sum } else { 1.0 };
             let excess = arch::log2(sum);
             store(offset_of!(RowStats, shift), shifts[row] - excess, wanted);
-            store(offset_of!(RowStats, rest), row_stats.rest + excess, wanted);
             factors[row] = arch::reciprocal(sum);
             if params.refines_deltas != 0 {
                 let mean =
                     across_row(arch::fma(self.p[row], deltas[row], self.residuals[row]), |a, b| a + b) * factors[row];
                 // A row without keys may be padding, whose dO may be NaN.
-                let has_keys = !params.window.key_range(&rows.tile, query.token).is_empty();
+                let has_keys = !params.window.is_fully_masked(&rows.tile, query.token);
                 store(offset_of!(RowStats, delta), mean - dlse(params, rows, query), wanted & has_keys);
             }
         }

@@ -1,33 +1,35 @@
 //! What the passes need to know of each query: in the workspace, and for a streamed block in shared memory.
 
-use crate::arch;
+use crate::arch::{self, Format};
 use crate::score::ScoreMod;
 use crate::tensor::Tensor;
-use crate::tile::{Extent, column};
-use crate::work::WorkTile;
+use crate::tile::{Extent, Storage, column};
+use crate::work::{Rows, WorkTile};
+use core::f32::consts::LOG2_E;
 
 /// The size of a [`RowStats`] in the workspace.
 pub const BYTES: u64 = 16;
 
-/// Whether f32 holds an LSE less well than to 2^-13, so that a fused multiply and subtract would not cancel it.
+/// Whether an LSE is *extreme*: so large that its rounding in f32 could keep a P of 1 from rounding to 1 in `E`.
 #[inline]
-pub(crate) fn is_extreme(lse: f32) -> bool {
-    lse.abs() > 1024.0
+pub(crate) fn is_extreme<E: Storage>(lse: f32) -> bool {
+    (lse * LOG2_E).abs() >= if matches!(E::FORMAT, Format::F16) { 8192.0 } else { 65536.0 }
 }
 
-/// [`rows`](super::rows) writes it, and the pass over queries refines it for the passes over keys.
+/// A query's row statistics. [`preprocess`](super::preprocess) writes them, and the pass over queries refines them for
+/// the passes over keys. A key's P is `2^((logit - base) * log2(e) + shift)`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct RowStats {
-    /// Minus the LSE in powers of two, `rest` included. It is -inf where the LSE is, so that every probability is 0.
-    /// An extreme LSE is left out, and subtracted from the logits beforehand.
+    /// Minus what `base` leaves of the LSE, in powers of two. It is -inf in a fully masked row, so that every P is 0.
     pub shift: f32,
     /// `dO . O`, less the LSE's gradient.
     pub delta: f32,
-    /// The LSE as given, or +inf.
-    pub lse: f32,
-    /// The logarithm to base 2 of the probabilities' sum under that LSE.
-    pub rest: f32,
+    /// 0, unless the LSE is extreme.
+    pub base: f32,
+    /// 1 if `base` is the row's largest logit so far, which the pass over queries raises as it goes. P then owes nothing
+    /// to how the forward pass rounded. Otherwise an extreme LSE is its own `base`.
+    pub finds_max: u32,
 }
 
 impl RowStats {
@@ -37,11 +39,21 @@ impl RowStats {
     /// If it exists, an earlier kernel has written it.
     #[inline]
     pub(crate) unsafe fn load(address: u64, exists: bool) -> Self {
-        let [shift, delta, lse, rest] = arch::load_global_x4(address, exists).map(f32::from_bits);
-        Self { shift, delta, lse, rest }
+        let [shift, delta, base, finds_max] = arch::load_global_x4(address, exists);
+        let [shift, delta, base] = [shift, delta, base].map(f32::from_bits);
+        Self { shift, delta, base, finds_max }
     }
 
-    /// That of query `token + skip`, which a tile of keys streams, or zeros past the sequence's end.
+    /// Those of this lane's two rows of a tile of queries.
+    ///
+    /// # Safety
+    /// `stats` holds the rows.
+    #[inline]
+    pub(crate) unsafe fn of_rows(stats: &Tensor, rows: &Rows) -> [Self; 2] {
+        rows.mine().map(|query| Self::load(rows.tile.query_address(stats, query), query.exists))
+    }
+
+    /// Those of query `token + skip`, which a tile of keys streams, or zeros past the sequence's end.
     ///
     /// # Safety
     /// `stats` holds that sequence and head.
@@ -65,14 +77,19 @@ impl RowStats {
     /// The sinks, if any, are readable.
     #[inline]
     pub(crate) unsafe fn sink_probability(&self, score_mod: &ScoreMod, head: u32) -> f32 {
-        score_mod.sink_probability(head, self.lse) * arch::exp2(-self.rest)
+        if !score_mod.has_sinks() {
+            return 0.0;
+        }
+        let excess = arch::min_nan(score_mod.sink(head), f32::MAX) - self.base;
+        arch::exp2(arch::min_nan(arch::fma(excess, LOG2_E, self.shift), 0.0))
     }
 
     /// # Safety
     /// The address is writable if it is `wanted`.
     #[inline]
     pub(crate) unsafe fn store(self, address: u64, wanted: bool) {
-        arch::store_global_x4(address, [self.shift, self.delta, self.lse, self.rest].map(f32::to_bits), wanted);
+        let [shift, delta, base] = [self.shift, self.delta, self.base].map(f32::to_bits);
+        arch::store_global_x4(address, [shift, delta, base, self.finds_max], wanted);
     }
 }
 
@@ -81,7 +98,7 @@ impl RowStats {
 pub(crate) enum Field {
     Shift,
     Delta,
-    Lse,
+    Base,
 }
 
 /// The notes of a block of queries, field by field, ordered so that one load gives a lane the numbers of its columns
@@ -100,7 +117,7 @@ impl BlockStats {
     #[inline]
     pub unsafe fn store<W: Extent>(self, index: u32, skip: u32, row_stats: RowStats) {
         let place = self.0 + 4 * (index / 16 * 16 + index % 8 / 2 * 4 + index % 16 / 8 * 2 + index % 2);
-        for (field, number) in [row_stats.shift, row_stats.delta, row_stats.lse].into_iter().enumerate() {
+        for (field, number) in [row_stats.shift, row_stats.delta, row_stats.base].into_iter().enumerate() {
             arch::store_shared(
                 place + 4 * skip + (4 * W::N * field) as u32,
                 number.to_bits(),

@@ -1,7 +1,7 @@
 //! The arithmetic between a pass's products: from dot products to probabilities, and on to the scores' gradients.
 
 use super::refine::RowSums;
-use super::stats::{BlockStats, Field, RowStats, is_extreme};
+use super::stats::{BlockStats, Field, RowStats};
 use super::{Config, Params};
 use crate::arch;
 use crate::dropout::DropoutMask;
@@ -30,7 +30,12 @@ pub struct Block {
 /// The warp is converged, and the notes have been written.
 #[inline]
 pub unsafe fn is_plain(params: &Params) -> bool {
-    (uniform(arch::load_global(params.is_extreme)) == 0) & !params.score_mod.is_active() & !params.dropout.is_on()
+    !has_extreme_rows(params) & !params.score_mod.is_active() & !params.dropout.is_on()
+}
+
+#[inline]
+unsafe fn has_extreme_rows(params: &Params) -> bool {
+    uniform(arch::load_global(params.is_extreme)) != 0
 }
 
 /// One fragment of a tile's rows. Every method needs a converged warp and the tile still kept, under the kernel's contract.
@@ -65,9 +70,7 @@ impl<'a, C: Config> Fragment<'a, C> {
 
     #[inline]
     unsafe fn stationary_stats(params: &Params, rows: &Rows) -> [RowStats; 2] {
-        rows.mine().map(|query| {
-            RowStats::load(rows.tile.query_address(&params.stats, query), !Self::IS_OVER_KEYS & query.exists)
-        })
+        if Self::IS_OVER_KEYS { Default::default() } else { RowStats::of_rows(&params.stats, rows) }
     }
 
     /// The part of [`Self::differentiate`] that can run while the second product is under way.
@@ -81,9 +84,15 @@ impl<'a, C: Config> Fragment<'a, C> {
     }
 
     /// Given what [`Self::begin`] left and the probabilities' gradients, returns the scores' gradients and the
-    /// probabilities that met the values.
+    /// probabilities that met the values. It may rescale the `first` of the tile's gradients so far.
     #[inline(always)]
-    pub unsafe fn differentiate(&mut self, mut p: Scores<C>, mut dp: Scores<C>, block: Block) -> [Weights<C>; 2] {
+    pub unsafe fn differentiate(
+        &mut self,
+        mut p: Scores<C>,
+        mut dp: Scores<C>,
+        block: Block,
+        first: &mut Accumulator<C::Dim>,
+    ) -> [Weights<C>; 2] {
         let refines = !Self::IS_OVER_KEYS && self.params.refines_deltas != 0;
         if self.is_plain {
             self.subtract_deltas(&mut dp, block);
@@ -104,7 +113,11 @@ impl<'a, C: Config> Fragment<'a, C> {
         if refines && is_capped {
             self.sum_residuals_first(&p, &dp, block);
         }
-        self.probabilities(&mut p, &mut dp, block);
+        self.to_scores(&mut p, &mut dp, block);
+        if !Self::IS_OVER_KEYS && has_extreme_rows(self.params) {
+            first.scale_rows(self.sums.raise_bases(self.params, &self.mask.rows.load(), p.reduce(arch::max)));
+        }
+        self.to_probabilities(&mut p, block);
         let ds = self.weigh(dp, p, refines && !is_capped);
         if C::PASS.computes_dv() && dropout.is_on() {
             kept.apply(&mut p, dropout.gain);
@@ -139,26 +152,38 @@ impl<'a, C: Config> Fragment<'a, C> {
     unsafe fn sum_residuals_first(&mut self, dots: &Scores<C>, gradients: &Scores<C>, block: Block) {
         for index in 0..C::Block::N / 8 {
             let (mut p, start) = (dots.part::<N<8>>(index), block.start + 8 * index as u32);
-            self.probabilities(&mut p, &mut Accumulator::zero(), Block { start, ..block });
+            self.to_scores(&mut p, &mut Accumulator::zero(), Block { start, ..block });
+            self.to_probabilities(&mut p, Block { start, ..block });
             self.sums.add_residuals(p, gradients.part(index));
         }
     }
 
-    /// The way from dot products to probabilities that serves every option.
+    /// Turns dot products into masked scores, under any option.
     #[inline(always)]
-    unsafe fn probabilities<W: Extent>(&self, dots: &mut Accumulator<W>, gradients: &mut Accumulator<W>, block: Block) {
-        let score_mod = &self.params.score_mod;
-        score_mod.differentiate(dots, gradients, self.mask.rows, |rows| self.head(rows, block), block.start);
+    unsafe fn to_scores<W: Extent>(&self, dots: &mut Accumulator<W>, gradients: &mut Accumulator<W>, block: Block) {
+        self.params.score_mod.differentiate(
+            dots,
+            gradients,
+            self.mask.rows,
+            |rows| self.head(rows, block),
+            block.start,
+        );
         self.mask.apply(dots, block.start, f32::NEG_INFINITY);
-        if uniform(arch::load_global(self.params.is_extreme)) != 0 {
-            // Rounded as in the forward pass, a huge logit cancels its own LSE. Other queries keep their bits.
+    }
+
+    /// Turns scores into P, whatever their size.
+    #[inline(always)]
+    unsafe fn to_probabilities<W: Extent>(&self, scores: &mut Accumulator<W>, block: Block) {
+        let score_mod = &self.params.score_mod;
+        if has_extreme_rows(self.params) {
+            // Rounded as its base was, a huge logit cancels exactly. Other queries keep their bits.
             let inverse_scale = arch::reciprocal(score_mod.scale);
-            self.update(dots, block, Field::Lse, |score, lse| {
-                let excess = arch::min_nan(arch::fma(score, score_mod.scale, 0.0) - lse, 1.0);
-                select_unpredictable(is_extreme(lse), excess * inverse_scale, score)
+            self.update(scores, block, Field::Base, |score, base| {
+                let excess = arch::min_nan(arch::fma(score, score_mod.scale, 0.0) - base, 1.0);
+                select_unpredictable(base != 0.0, excess * inverse_scale, score)
             });
         }
-        self.update(dots, block, Field::Shift, |score, shift| {
+        self.update(scores, block, Field::Shift, |score, shift| {
             arch::exp2(arch::fma(score, score_mod.scale_log2, shift))
         });
     }
@@ -182,8 +207,8 @@ impl<'a, C: Config> Fragment<'a, C> {
             let own = match field {
                 Field::Shift => self.shifts,
                 Field::Delta => self.deltas,
-                Field::Lse => {
-                    Self::stationary_stats(self.params, &self.mask.rows.load()).map(|row_stats| row_stats.lse)
+                Field::Base => {
+                    Self::stationary_stats(self.params, &self.mask.rows.load()).map(|row_stats| row_stats.base)
                 }
             };
             return entries.update(|entry, row, _| f(entry, own[row]));

@@ -121,8 +121,8 @@ pub unsafe fn attend<C: Config>(
             let mut scores = dot_products::<C>(q, stage(block).k.part(first));
             score_mod.apply::<_, true>(&mut scores, mask.rows, start);
             mask.apply(&mut scores, start, f32::NEG_INFINITY);
-            let weights = softmax.weigh(scores, &mut values, &score_mod, DropoutMask::ALL);
-            add_values::<C>(&mut values, weights, stage(block).v.part(first));
+            let (p, factors) = softmax.update(scores, &score_mod, DropoutMask::ALL);
+            times_values::<C>(&p, stage(block).v.part(first), |j, product| values.scale_and_add(j, factors, product));
             first += warps.key_warps * C::Step::N as u32;
         }
     }
@@ -157,10 +157,6 @@ unsafe fn dot_products<C: Config>(q: impl Fn(usize) -> [u32; 4], k: Part<C>) -> 
 /// # Safety
 /// The warp is converged, and nothing is writing the values.
 #[inline]
-unsafe fn add_values<C: Config>(sum: &mut Accumulator<C::Dim>, weights: Operand<C::Element, C::Step>, v: Part<C>) {
-    if C::IS_FP8 {
-        widening::add_product(C::FAMILY, sum, &weights, v);
-    } else {
-        warp::add_product([sum, &mut Accumulator::zero()], 1, &[weights; 2], v.cast());
-    }
+unsafe fn times_values<C: Config>(p: &Operand<C::Element, C::Step>, v: Part<C>, take: impl FnMut(usize, [f32; 4])) {
+    if C::IS_FP8 { widening::product(C::FAMILY, p, v, take) } else { warp::product(p, v.cast::<C::Element>(), take) }
 }

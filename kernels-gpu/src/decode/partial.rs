@@ -1,6 +1,6 @@
 //! The result of a query over some of its keys, and the *records* that hold one in shared or global memory.
 //!
-//! A record is the weighted values in f32, then their [`MaxAndSum`]. Keeping the peak apart from the
+//! A record is the weighted values in f32, then their [`MaxAndSum`]. Keeping the max apart from the
 //! sum, and not as an LSE, keeps the merge exact for logits of any size.
 
 use super::Config;
@@ -43,26 +43,26 @@ pub unsafe fn store_partial<C: Config>(
             };
             arch::store_shared_x2(record + 4 * at, pair.map(f32::to_bits), wanted);
         }
-        let tally = [maxes_and_sums[row].peak, maxes_and_sums[row].sum].map(f32::to_bits);
-        arch::store_shared_x2(record + 4 * C::Dim::N as u32, tally, wanted & (column() == 0));
+        let stats = [maxes_and_sums[row].max, maxes_and_sums[row].sum].map(f32::to_bits);
+        arch::store_shared_x2(record + 4 * C::Dim::N as u32, stats, wanted & (column() == 0));
     }
 }
 
-/// Four columns of a record, and its tally.
+/// Four columns of a record, and its stats.
 #[derive(Clone, Copy)]
 pub struct Partial {
     values: [f32; 4],
-    tally: MaxAndSum,
+    stats: MaxAndSum,
 }
 
 impl Partial {
-    const EMPTY: Self = Self { values: [0.0; 4], tally: MaxAndSum::EMPTY };
+    const EMPTY: Self = Self { values: [0.0; 4], stats: MaxAndSum::EMPTY };
 
     #[inline]
-    fn from_bits(values: [u32; 4], peak: u32, sum: u32) -> Self {
+    fn from_bits(values: [u32; 4], max: u32, sum: u32) -> Self {
         Self {
             values: values.map(f32::from_bits),
-            tally: MaxAndSum { peak: f32::from_bits(peak), sum: f32::from_bits(sum) },
+            stats: MaxAndSum { max: f32::from_bits(max), sum: f32::from_bits(sum) },
         }
     }
 
@@ -70,16 +70,16 @@ impl Partial {
     /// A barrier orders this after [`store_partial`].
     #[inline]
     pub unsafe fn load_shared<W: Extent>(record: u32, column: u32) -> Self {
-        let [peak, sum] = arch::load_shared_x2(record + 4 * W::N as u32);
-        Self::from_bits(arch::load_shared_x4(record + 4 * column), peak, sum)
+        let [max, sum] = arch::load_shared_x2(record + 4 * W::N as u32);
+        Self::from_bits(arch::load_shared_x4(record + 4 * column), max, sum)
     }
 
     /// # Safety
     /// A ticket orders this after [`Self::store`].
     #[inline]
     pub unsafe fn load(record: u64, column: u32, value_dim: u32) -> Self {
-        let [peak, sum, ..] = arch::load_fresh_x4(record + 4 * value_dim as u64, true);
-        Self::from_bits(arch::load_fresh_x4(record + 4 * column as u64, true), peak, sum)
+        let [max, sum, ..] = arch::load_fresh_x4(record + 4 * value_dim as u64, true);
+        Self::from_bits(arch::load_fresh_x4(record + 4 * column as u64, true), max, sum)
     }
 
     /// # Safety
@@ -87,8 +87,8 @@ impl Partial {
     #[inline]
     pub unsafe fn store(self, record: u64, column: u32, value_dim: u32) {
         arch::store_global_x4(record + 4 * column as u64, self.values.map(f32::to_bits), true);
-        let tally = [self.tally.peak, self.tally.sum].map(f32::to_bits);
-        arch::store_global_x2(record + 4 * value_dim as u64, tally, column == 0);
+        let stats = [self.stats.max, self.stats.sum].map(f32::to_bits);
+        arch::store_global_x2(record + 4 * value_dim as u64, stats, column == 0);
     }
 
     /// Merges `count` results in their order, with `BATCH` calls of `load(index)` under way at a time.
@@ -99,14 +99,14 @@ impl Partial {
             // Places past the end repeat the last result, and get no weight.
             let parts: [Self; BATCH] = core::array::from_fn(|i| load((first + i as u32).min(count - 1)));
             let rescale =
-                merged.tally.raise(parts.map(|part| part.tally.peak).into_iter().fold(f32::MIN, arch::max), score_mod);
+                merged.stats.raise(parts.map(|part| part.stats.max).into_iter().fold(f32::MIN, arch::max), score_mod);
             merged.values = merged.values.map(|value| value * rescale);
             for i in 0..BATCH {
-                let Self { values, tally } = parts[i];
+                let Self { values, stats } = parts[i];
                 let weight =
-                    select_unpredictable((i as u32) < count - first, merged.tally.weight(tally.peak, score_mod), 0.0);
+                    select_unpredictable((i as u32) < count - first, merged.stats.exp(stats.max, score_mod), 0.0);
                 merged.values = core::array::from_fn(|j| arch::fma(weight, values[j], merged.values[j]));
-                merged.tally.sum = arch::fma(weight, tally.sum, merged.tally.sum);
+                merged.stats.sum = arch::fma(weight, stats.sum, merged.stats.sum);
             }
             first += BATCH as u32;
         }
@@ -126,16 +126,16 @@ impl Partial {
         query: Query,
         column: u32,
     ) {
-        let keys = params.window.key_range(tile, query.token);
-        let total = self.tally.total::<C::Element>(score_mod).unless_masked(keys).with_sink(score_mod, query);
-        let factor = total.normaliser * params.value_descale::<C::Cached>(tile);
-        let [a, b, c, d] = self.values.map(|value| if keys.is_empty() { 0.0 } else { value * factor });
+        let is_masked = params.window.is_fully_masked(tile, query.token);
+        let result = self.stats.result::<C::Element>(score_mod).unless_masked(is_masked).with_sink(score_mod, query);
+        let factor = result.normaliser * params.value_descale::<C::Cached>(tile);
+        let [a, b, c, d] = self.values.map(|value| if is_masked { 0.0 } else { value * factor });
         arch::store_global_x2(
             tile.query_address(&params.out, query) + 2 * column as u64,
             [C::Element::pack(a, b), C::Element::pack(c, d)],
             true,
         );
         let wants_lse = (params.lse.address != 0) & (column == 0);
-        arch::store_global(tile.query_address(&params.lse, query), total.lse.to_bits(), wants_lse);
+        arch::store_global(tile.query_address(&params.lse, query), result.lse.to_bits(), wants_lse);
     }
 }

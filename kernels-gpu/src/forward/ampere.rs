@@ -3,14 +3,15 @@
 //! A block takes one tile, and each warp its own queries, so warps share nothing but the keys and values. All of them
 //! load the next block of those while they work on the current one.
 
-use super::{epilogue::epilogue, fallback::fallback, kept, stage::Stage};
+use super::fallback::{Suspects, fallback};
+use super::{dropout_mask, epilogue::epilogue, output_rows, stage::Stage, to_scores};
 use crate::arch;
 use crate::config::Config;
 use crate::kernel::Family;
-use crate::mask::Mask;
+use crate::mask::{KeyBlocks, Mask};
 use crate::params::Forward;
-use crate::softmax::{Output, Softmax};
-use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, any, warp};
+use crate::softmax::{Output, SecondLevel, Softmax};
+use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, any, lane, warp};
 use crate::work::{SharedRows, WorkTile};
 
 type QueryTile<C> = Shared<<C as Config>::Element, <C as Config>::Queries, <C as Config>::HeadDim>;
@@ -23,15 +24,22 @@ pub const fn threads<C: Config>() -> u32 {
     32 * C::VARIANT.warps
 }
 
-/// The shared memory of a block: the queries, two stages of keys and values, and each warp's tile.
+/// The shared memory of a block: the queries, two stages of keys and values, the second level, and each warp's tile.
 pub const fn shared_bytes<C: Config>() -> u32 {
-    QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES + C::VARIANT.warps * WorkTile::BYTES
+    QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES + SecondLevel::<C>::BYTES + C::VARIANT.warps * WorkTile::BYTES
 }
 
 /// The stage that a block of keys goes through.
 #[inline]
 fn stage<C: Config>(block: u32) -> KeyStage<C> {
     Stage::nth(arch::shared_base() + QueryTile::<C>::BYTES, block % 2)
+}
+
+/// This thread's part of a fragment's second level.
+#[inline]
+fn second_level<C: Config>(rows: SharedRows) -> SecondLevel<C> {
+    let address = arch::shared_base() + QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES;
+    SecondLevel::at(address, 2 * rows.first + arch::opaque(lane()))
 }
 
 /// One thread of the kernel.
@@ -48,16 +56,14 @@ pub unsafe fn kernel<C: Config>(params: &Forward, _address: u64) {
     let rows = |fragment: u32| SharedRows { address, first: 16 * (warp() * count as u32 + fragment) };
     let (softmax, output) = attend::<C>(params, &tile, [rows(0), rows(1)]);
 
-    // Two bits for each fragment.
-    let mut rejected = 0;
+    let mut suspects = Suspects::NONE;
     for i in 0..count {
-        let [upper, lower] = epilogue(params, &rows(i as u32).load(), &softmax[i], &output[i]);
-        rejected |= (upper as u32 | (lower as u32) << 1) << (2 * i);
+        suspects = suspects.with_fragment(i, epilogue(params, &rows(i as u32).load(), &softmax[i], &output[i]));
     }
     let mut fragment = 0;
-    while any(rejected != 0) {
-        fallback::<C>(params, rows(fragment), [rejected & 1 != 0, rejected & 2 != 0]);
-        (fragment, rejected) = (fragment + 1, arch::opaque(rejected >> 2));
+    while any(suspects.exist()) {
+        fallback::<C>(params, rows(fragment), suspects);
+        (fragment, suspects) = (fragment + 1, suspects.without_first_fragment());
     }
 }
 
@@ -77,7 +83,7 @@ unsafe fn attend<C: Config>(
     });
     let paged_tile = C::VARIANT.reads_pages.then_some(rows[0].address);
     let start_loading = |block| stage::<C>(block).start_loading(threads::<C>(), params, tile, paged_tile, block);
-    start_loading(blocks.end - 1);
+    start_loading(blocks.first());
     finish_loading();
 
     let q = q.part::<N<32>>(rows[0].first);
@@ -87,32 +93,50 @@ unsafe fn attend<C: Config>(
     let queries = |i: usize, step| {
         if C::VARIANT.holds_queries { held[i].step(step) } else { q.left_operand(16 * i as u32, step) }
     };
-    let (mut softmax, mut output) = ([Softmax::<C>::new(), Softmax::new()], [Output::<C>::zero(), Output::zero()]);
-    for block in blocks.clone().rev() {
-        if block > blocks.start {
-            start_loading(block - 1);
+    let mut softmax = [Softmax::<C>::new(score_mod), Softmax::new(score_mod)];
+    let mut output = [Output::<C>::zero(), Output::zero()];
+    for block in blocks.iter() {
+        if !blocks.is_last(block) {
+            start_loading(blocks.after(block));
         }
-        let (Stage { k, v }, start) = (stage::<C>(block), block * C::Keys::N as u32);
-        if masks[0].sees_any::<C::Keys>(&masks[count - 1], start) {
+        let Stage { k, v } = stage::<C>(block);
+        if masks[0].sees_any::<C::Keys>(&masks[count - 1], block * C::Keys::N as u32) {
             let mut scores = [Accumulator::zero(); 2];
             warp::add_transposed_product(&mut scores, count, queries, k);
             for i in 0..count {
-                output[i].correct(softmax[i].follow(&mut scores[i], start, &masks[i], score_mod, false));
+                to_scores::<C>(&mut scores[i], block, &masks[i], score_mod);
+                output[i].rescale(softmax[i].update_max(&mut scores[i], masks[i].exists, false));
             }
             // No branch from here on, so ptxas interleaves the exponentials with the products.
-            let mut weights = [Operand::zero(); 2];
+            let mut p = [Operand::zero(); 2];
             for i in 0..count {
-                softmax[i].weigh(&mut scores[i], score_mod, kept::<C, C::Keys>(params, rows[i], start));
-                weights[i] = softmax[i].narrow(&scores[i]);
+                let probabilities =
+                    softmax[i].probabilities(scores[i], dropout_mask::<C, C::Keys>(params, rows[i], block));
+                p[i] = softmax[i].accept(probabilities);
                 if Output::<C>::HAS_SUMS {
-                    warp::add_row_sums(&mut output[i].sums, &weights[i]);
+                    warp::add_row_sums(&mut output[i].sums, &p[i]);
                 }
             }
-            warp::add_product(output.each_mut().map(|output| &mut output.values), count, &weights, v);
+            warp::add_product(output.each_mut().map(|output| &mut output.values), count, &p, v);
+        }
+        if !blocks.is_last(block) && SecondLevel::<C>::is_due(blocks.after(block)) {
+            let has_flushed = SecondLevel::<C>::has_flushed(key_blocks::<C>(params, rows[0]), block);
+            for i in 0..count {
+                second_level(rows[i]).flush(&mut output[i], &mut softmax[i], output_rows(params, rows[i]), has_flushed);
+            }
         }
         finish_loading();
     }
+    if SecondLevel::<C>::has_flushed(key_blocks::<C>(params, rows[0]), blocks.last()) {
+        (0..count).for_each(|i| second_level(rows[i]).merge(&mut output[i], &softmax[i], output_rows(params, rows[i])));
+    }
     (softmax, output)
+}
+
+/// The tile's blocks, worked out again so that they hold no registers in the main loop.
+#[inline]
+unsafe fn key_blocks<C: Config>(params: &Forward, rows: SharedRows) -> KeyBlocks {
+    params.window.blocks(&rows.load().tile, params.schedule.tile_tokens, C::Keys::N as u32)
 }
 
 /// After this the loaded stage is complete, and no warp still reads the other one.

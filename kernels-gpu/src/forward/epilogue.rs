@@ -1,6 +1,7 @@
 //! Writes a fragment's output and LSE.
 
-use super::{Wide, gain, writes_bf16};
+use super::fallback::Suspects;
+use super::{Wide, output_scale, writes_bf16};
 use crate::arch;
 use crate::config::Config;
 use crate::params::Forward;
@@ -8,35 +9,29 @@ use crate::softmax::{Output, RowResult, Softmax};
 use crate::tile::{Bf16, column};
 use crate::work::{Query, Rows};
 
-/// Normalises and stores this lane's rows that are sound, and returns those that must be done again.
+/// Normalises and stores this lane's rows, and returns those that the fallback must look at.
 ///
 /// # Safety
 /// The warp is converged, and `params` describes the tensors that `rows` are in.
 #[inline]
-pub unsafe fn epilogue<C: Config>(
-    params: &Forward,
-    rows: &Rows,
-    softmax: &Softmax<C>,
-    output: &Output<C>,
-) -> [bool; 2] {
-    let (mut values, mut totals) = (output.values, softmax.finish(output, params.window.key_ranges(rows)));
-    RowResult::add_sinks(&mut totals, &params.score_mod, rows);
-    let (queries, is_valid) = (rows.mine(), totals.map(|total| total.is_valid & !params.score_mod.needs_precision()));
-    let wanted = [0, 1].map(|row| queries[row].exists & is_valid[row]);
-    let gain = gain::<C>(params, &rows.tile);
+pub unsafe fn epilogue<C: Config>(params: &Forward, rows: &Rows, softmax: &Softmax<C>, output: &Output<C>) -> Suspects {
+    let (mut values, is_masked) = (output.values, params.window.fully_masked_rows(rows));
+    let mut results = softmax.finish(output, params.window.key_ranges(rows), is_masked);
+    RowResult::add_sinks(&mut results, &params.score_mod, rows);
+    let scale = output_scale::<C>(params, &rows.tile);
     // A row that sees no key is zero even if its sequence's descale is not a number.
-    let gain = |total: RowResult| if C::IS_FP8 && total.normaliser == 0.0 { 0.0 } else { gain };
-    values.scale_rows(totals.map(|total| total.normaliser * gain(total)));
-    let addresses = queries.map(|query| rows.tile.query_address(&params.out, query));
+    let scale = |result: RowResult| if C::IS_FP8 && result.normaliser == 0.0 { 0.0 } else { scale };
+    values.scale_rows(results.map(|result| result.normaliser * scale(result)));
+    let out = rows.in_tensor(&params.out, params.value_dim);
     if writes_bf16::<C>(params) {
-        values.narrow::<Bf16>().store(addresses, wanted, params.value_dim);
+        out.store(&values.narrow::<Bf16>());
     } else {
-        values.narrow::<Wide<C>>().store(addresses, wanted, params.value_dim);
+        out.store(&values.narrow::<Wide<C>>());
     }
     for row in 0..2 {
-        store_lse(params, rows, queries[row], totals[row].lse, wanted[row]);
+        store_lse(params, rows, rows.mine()[row], results[row].lse, out.wanted[row]);
     }
-    [0, 1].map(|row| queries[row].exists & !is_valid[row])
+    Suspects::new([0, 1].map(|row| out.wanted[row] & !results[row].is_valid))
 }
 
 /// Stores a row's LSE where `wanted`, if the caller asked for it.

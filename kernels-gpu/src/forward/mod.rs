@@ -1,4 +1,4 @@
-//! The forward pass: one main loop for each GPU generation, and the ending that they share.
+//! The forward pass: one main loop for each GPU generation, and the steps that they share.
 
 pub mod ampere;
 mod epilogue;
@@ -8,29 +8,54 @@ pub mod stage;
 
 use crate::config::Config;
 use crate::dropout::DropoutMask;
+use crate::mask::Mask;
 use crate::params::Forward;
-use crate::tile::{Bf16, Element, Extent, Storage};
+use crate::score::ScoreMod;
+use crate::softmax::{Scores, Softmax};
+use crate::tile::{Bf16, Element, Extent, GlobalRows, Storage};
 use crate::work::{SharedRows, WorkTile};
 
-/// The weights that dropout keeps, of the keys from `start`.
+/// Turns the dot products with a block of keys into masked scores. A full block without a score mod costs one branch.
 ///
 /// # Safety
-/// The warp is converged, the rows' tile is still kept, and the generator's state is readable.
+/// The warp is converged, the mask's tile is still in shared memory, and the slopes are readable.
 #[inline]
-unsafe fn kept<C: Config, W: Extent>(params: &Forward, rows: SharedRows, start: u32) -> DropoutMask {
+unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, block: u32, mask: &Mask, score_mod: &ScoreMod) {
+    let start = block * C::Keys::N as u32;
+    if mask.is_partial::<C::Keys>(start) | score_mod.is_active() {
+        score_mod.apply::<_, false>(dots, mask.rows, start);
+        mask.apply(dots, start, Softmax::<C>::MASKED);
+    }
+}
+
+/// The entries of P that dropout keeps, in a block of `W` keys.
+///
+/// # Safety
+/// The warp is converged, the rows' tile is still in shared memory, and the generator's state is readable.
+#[inline]
+unsafe fn dropout_mask<C: Config, W: Extent>(params: &Forward, rows: SharedRows, block: u32) -> DropoutMask {
     if !C::VARIANT.drops {
         return DropoutMask::ALL;
     }
     let rows = rows.load();
-    params.dropout.draw::<W, false>(&rows, rows.tile.head, start)
+    params.dropout.draw::<W, false>(&rows, rows.tile.head, block * W::N as u32)
 }
 
-/// The factor on a tile's output: dropout's on the weights that it keeps, or the values' descale.
+/// This lane's rows of the output tensor.
+///
+/// # Safety
+/// The rows' tile is still in shared memory.
+#[inline]
+unsafe fn output_rows(params: &Forward, rows: SharedRows) -> GlobalRows {
+    rows.load().in_tensor(&params.out, params.value_dim)
+}
+
+/// The factor on a tile's output: dropout's on what it keeps, or the values' descale.
 ///
 /// # Safety
 /// The descales are readable.
 #[inline]
-unsafe fn gain<C: Config>(params: &Forward, tile: &WorkTile) -> f32 {
+unsafe fn output_scale<C: Config>(params: &Forward, tile: &WorkTile) -> f32 {
     if C::VARIANT.drops { params.dropout.gain } else { params.value_descale::<C::Element>(tile) }
 }
 

@@ -1,68 +1,14 @@
 //! Which keys a query sees, which blocks of keys a tile visits, and which of those need masking.
 
+mod blocks;
+mod window;
+
+pub(crate) use blocks::KeyBlocks;
+pub(crate) use window::KeyRange;
+pub use window::Window;
+
 use crate::tile::{Accumulator, Extent, column};
-use crate::work::{Rows, SharedRows, WorkTile};
-use core::ops::Range;
-
-/// A query at position `p` sees the keys `p - left ..= p + right`.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
-    pub left: i32,
-    pub right: i32,
-}
-
-/// The keys `first..=last`; none if `first > last`.
-#[derive(Clone, Copy)]
-pub(crate) struct KeyRange {
-    pub first: i32,
-    pub last: i32,
-}
-
-impl KeyRange {
-    #[inline]
-    pub fn is_empty(self) -> bool {
-        self.first > self.last
-    }
-}
-
-impl Window {
-    /// A bound that no sequence reaches, and that overflows no position.
-    pub const OPEN: i32 = 1 << 30;
-
-    /// The keys that a token of the tile's sequence sees.
-    #[inline]
-    pub(crate) fn key_range(&self, tile: &WorkTile, token: u32) -> KeyRange {
-        let position = tile.position(token);
-        KeyRange {
-            first: (position - self.left).max(0),
-            last: (position + self.right).min(tile.sequence.keys as i32 - 1),
-        }
-    }
-
-    /// What this lane's two rows see.
-    #[inline]
-    pub(crate) fn key_ranges(&self, rows: &Rows) -> [KeyRange; 2] {
-        rows.mine().map(|query| self.key_range(&rows.tile, query.token))
-    }
-
-    /// The blocks of `size` keys that `tokens` tokens from the tile's first one see. A tile that sees nothing gets one
-    /// masked block, so that no pipeline has an empty case.
-    #[inline]
-    pub(crate) fn blocks(&self, tile: &WorkTile, tokens: u32, size: u32) -> Range<u32> {
-        let last = self.key_range(tile, (tile.token + tokens).min(tile.sequence.queries).saturating_sub(1)).last.max(0)
-            as u32
-            / size;
-        (self.key_range(tile, tile.token).first as u32 / size).min(last)..last + 1
-    }
-
-    /// The blocks of `size` keys that are on no [edge](Mask::is_edge) for any of `count` rows from the first of `rows`.
-    #[inline]
-    pub(crate) fn inner_blocks(&self, rows: &Rows, count: u32, size: u32) -> Range<u32> {
-        let [top, bottom] = [0, count - 1].map(|row| self.key_range(&rows.tile, rows.query(row).token));
-        (bottom.first as u32).div_ceil(size)..top.last.max(0) as u32 / size
-    }
-}
+use crate::work::SharedRows;
 
 /// The mask of one fragment's rows. It holds only what every block of keys needs; masked blocks, which are rare,
 /// load the rest again.
@@ -95,11 +41,17 @@ impl Mask {
         }
     }
 
-    /// Whether the block of keys from `start` holds a masked key or some row's last one. Blocks are visited from the
-    /// last to the first, so in any other block every row sees all keys and has seen one before.
+    /// Whether the block of keys from `start` is partial: some row does not see all of it. Other blocks are full.
     #[inline]
     pub fn is_partial<W: Extent>(&self, start: u32) -> bool {
-        (start + W::N as u32) as i32 > self.common.last || (start as i32) < self.common.first
+        (start + W::N as u32 - 1) as i32 > self.common.last || (start as i32) < self.common.first
+    }
+
+    /// The first partial block among `block` and those that are visited after it, or -1.
+    #[inline]
+    pub fn next_partial<W: Extent>(&self, block: u32) -> i32 {
+        let lowest_full = (self.common.first as u32).div_ceil(W::N as u32);
+        if self.is_partial::<W>(block * W::N as u32) { block as i32 } else { lowest_full as i32 - 1 }
     }
 
     /// Whether any row from this fragment down to the one of `lowest` sees a key of the block from `start`.

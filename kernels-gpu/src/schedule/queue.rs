@@ -2,10 +2,9 @@
 
 use super::{Schedule, TileScheduler};
 use crate::arch;
-use crate::mask::Window;
+use crate::mask::{KeyBlocks, Window};
 use crate::tile::{Consumer, Pipeline, Producer, Warpgroup, uniform};
 use crate::work::WorkTile;
-use core::ops::Range;
 
 /// The attending warps hold two slots between tiles, while the loader fills a third.
 pub const SLOTS: u32 = 4;
@@ -14,7 +13,7 @@ pub const SLOT_BYTES: u32 = WorkTile::BYTES;
 /// A tile and the blocks of keys that it visits, which are never none.
 pub struct Job {
     pub tile: WorkTile,
-    pub blocks: Range<u32>,
+    pub blocks: KeyBlocks,
 }
 
 /// The next tile is drawn when this many blocks are left to load: early enough for its first loads to reach L2, and
@@ -29,7 +28,7 @@ impl Job {
     /// One converged warp calls it once for each of the job's blocks.
     #[inline]
     pub unsafe fn request_next_at(&self, block: u32) {
-        if block == (self.blocks.start + DRAW_AHEAD).min(self.blocks.end - 1) {
+        if block == self.blocks.before_last(DRAW_AHEAD) {
             arch::barrier_arrive(REQUEST_BARRIER, 64);
         }
     }
@@ -45,7 +44,7 @@ pub unsafe fn deal(schedule: &Schedule, window: &Window, block_keys: u32, pipeli
     while let Some(tile) = scheduler.next(schedule) {
         let (blocks, slot) = (window.blocks(&tile, schedule.tile_tokens, block_keys), slots.acquire());
         if arch::elect_one() {
-            tile.store(slot.address, [blocks.start, blocks.end]);
+            tile.store(slot.address, blocks.words());
             slot.publish();
         }
         arch::barrier_sync(REQUEST_BARRIER, 64);
@@ -81,8 +80,8 @@ impl Receiver {
     /// See the type. There is a current job.
     #[inline]
     pub unsafe fn job(&self) -> Job {
-        let (tile, [start, end]) = WorkTile::load(self.0.wait());
-        Job { tile, blocks: uniform(start)..uniform(end) }
+        let (tile, words) = WorkTile::load(self.0.wait());
+        Job { tile, blocks: KeyBlocks::from_words(words.map(|word| uniform(word))) }
     }
 
     /// Where the current job's tile is kept until [`Self::advance`].

@@ -1,134 +1,226 @@
-//! The online softmax of one fragment's 16 rows, over blocks of keys visited from the last to the first.
+//! The online softmax of one fragment's 16 rows.
 //!
-//! A key's *weight* is `2^(logit - reference)`, with logits in powers of two. Any reference gives the same quotient of
-//! weighted values and weights, as long as nothing overflows or vanishes; the guard in [`Softmax::finish`] checks that.
-//! The modes differ in how the reference follows the maximum ([`Reference`]) and where weights are summed ([`RowSum`]).
+//! For each block of keys a kernel calls [`Softmax::update_max`] and applies the result to its [`Output`], takes
+//! [`Softmax::probabilities`], lets the softmax [`Softmax::accept`] them, and adds P V to the output. A kernel that
+//! [speculates](Speculation) leaves out the first step for most blocks. P is not normalised until the epilogue.
 //!
-//! For each block a kernel calls [`Softmax::follow`], [`Softmax::weigh`] and [`Softmax::narrow`], applies the
-//! correction to its [`Output`], and adds the block's product to it. A trailing reference also needs [`Softmax::trail`], and
-//! [`Softmax::narrow_and_trail`] in place of `narrow`.
+//! Variants differ in how the row max follows the scores ([`max`]), and in where the rows of P are summed ([`RowSum`]).
 
-mod exp2;
+mod max;
 mod online;
 mod output;
-mod reference;
 mod result;
 mod second_level;
 mod tensorized;
 
+pub use max::Speculation;
 pub use online::{MaxAndSum, OnlineSoftmax};
 pub use output::{Output, Rescale};
 pub use result::RowResult;
 pub use second_level::SecondLevel;
 
-use crate::arch::{self, Format};
-use crate::config::{Config, Reference, RowSum, is_among};
+use crate::arch;
+use crate::config::{Config, MaxPolicy, RowSum, is_among};
 use crate::dropout::DropoutMask;
 use crate::mask::KeyRange;
 use crate::score::ScoreMod;
-use crate::tile::{Accumulator, Extent, Operand, Storage, across_row};
+use crate::tile::{Accumulator, Extent, Operand, across_row, any};
 use core::f32::consts::LN_2;
 use core::marker::PhantomData;
+use core::ops::Range;
+use max::Offset;
 
-/// The reference is a rounded product and the logit a fused one. Below this size they cancel to within 2^-12.
-const LARGEST_REFERENCE: f32 = 8192.0;
-const LARGEST_SUM: f32 = (1u128 << 64) as f32;
+pub type Scores<C> = Accumulator<<C as Config>::Keys>;
+
+/// One block's P, rounded for the product with the values.
+pub struct Probabilities<C: Config> {
+    operand: Operand<C::Element, C::Keys>,
+    unrounded: Scores<C>,
+    /// This lane's share of each row's sum, where the vector units add the rounded P.
+    sums: [f32; 2],
+}
 
 pub struct Softmax<C> {
-    reference: [f32; 2],
-    /// This lane's share of each row's sum of weights, as far as the tensor cores do not hold it.
+    max: [f32; 2],
+    /// The [`Offset::shift`] of each row max.
+    shift: [f32; 2],
+    /// This lane's share of each row sum, as far as the tensor cores do not hold it.
     sum: [f32; 2],
+    /// From scores to logits in powers of two.
+    scale: f32,
+    /// The same in powers of e. The backward pass rounds a huge logit as this does the LSE.
+    natural_scale: f32,
     config: PhantomData<C>,
 }
 
 impl<C: Config> Softmax<C> {
-    const IS_GROUPED: bool = matches!(C::VARIANT.reference, Reference::Group);
-    pub const TRAILS: bool = matches!(C::VARIANT.reference, Reference::Trailing);
-    /// Whether most blocks are weighed without a look at their maximum.
-    const MAY_OVERFLOW: bool = matches!(C::VARIANT.reference, Reference::Frozen | Reference::Trailing);
+    pub const SPECULATES: bool = matches!(C::VARIANT.max, MaxPolicy::Speculative);
+    /// A masked score. An infinity times a zero of an MMA's other operand would be NaN.
+    pub const MASKED: f32 = if C::VARIANT.tensor_scale > 0 { -1e30 } else { f32::NEG_INFINITY };
+    const FRAGMENTS: usize = C::Keys::N / 8;
+    const EARLY_FRAGMENTS: usize = if Self::SPECULATES { C::VARIANT.early_fragments } else { Self::FRAGMENTS };
 
     #[inline]
-    pub fn new() -> Self {
-        Self { reference: [reference::UNSET; 2], sum: [0.0; 2], config: PhantomData }
+    pub fn new(score_mod: &ScoreMod) -> Self {
+        let (max, scale) = ([max::unset::<C>(); 2], score_mod.scale_log2);
+        Self { max, shift: [0.0; 2], sum: [0.0; 2], scale, natural_scale: score_mod.scale, config: PhantomData }
     }
 
-    /// Turns scores into weights, of which those that are not `kept` count only in the sum.
+    /// Lets the row maxes follow a block's masked scores, and subtracts from them what the exponentials will not. The
+    /// maxes go down only if they `may_fall`.
     ///
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn weigh(&mut self, scores: &mut Accumulator<C::Keys>, score_mod: &ScoreMod, kept: DropoutMask) {
-        for j in 0..C::Keys::N / 8 {
-            let (fragment, shift) = (&mut scores.fragments_mut()[j], self.references().map(|reference| -reference));
-            let exponents = if is_among(C::VARIANT.tensor_scale, j) {
-                tensorized::scale_and_add(*fragment, score_mod.scale_log2, shift)
-            } else {
-                core::array::from_fn(|i| arch::fma(fragment[i], score_mod.scale_log2, shift[i / 2]))
-            };
-            let by_cubic = is_among(C::VARIANT.polynomial, j);
-            *fragment = exponents.map(|x| if by_cubic { exp2::cubic(x, Self::MAY_OVERFLOW) } else { arch::exp2(x) });
+    pub unsafe fn update_max(&mut self, scores: &mut Scores<C>, exists: [bool; 2], may_fall: bool) -> Rescale {
+        let (largest, mut rescale) = (scores.reduce(arch::max), Rescale::NONE);
+        if let Some(max) = max::raised::<C>(self.maxes(), largest, self.scale, exists) {
+            rescale = rescale.times(self.move_to(max));
         }
+        if may_fall && let Some(max) = max::lowered::<C>(self.max, largest, self.sum, self.scale) {
+            rescale = rescale.times(self.move_to(max));
+        }
+        let offsets = self.offsets(self.maxes());
+        self.shift = offsets.map(|offset| offset.shift);
+        if self.has_base() {
+            scores.update(|score, row, _| score - offsets[row].base);
+        }
+        rescale
+    }
+
+    /// Whether some row's max is unset or so large that the next block needs [`Self::update_max`] too.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn has_base(&self) -> bool {
+        let [upper, lower] = self.offsets(self.maxes());
+        !max::is_grouped::<C>() && any((upper.base != 0.0) | (lower.base != 0.0))
+    }
+
+    /// The P of a block. Entries that dropout removes count in the row sums all the same.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn probabilities(&mut self, scores: Scores<C>, dropout: DropoutMask) -> Probabilities<C> {
+        let started = self.start_probabilities(scores, dropout);
+        self.finish_probabilities(started)
+    }
+
+    /// The part of [`Self::probabilities`] for which there are registers while the last block's P is still in use.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn start_probabilities(&mut self, mut scores: Scores<C>, dropout: DropoutMask) -> Scores<C> {
+        self.exponentiate(&mut scores, 0..Self::EARLY_FRAGMENTS);
         if matches!(C::VARIANT.row_sum, RowSum::Vector) {
-            let sum = scores.reduce(|a, b| a + b);
-            self.sum = [0, 1].map(|row| self.sum[row] + sum[row]);
+            self.add_to_sums(scores.reduce(|a, b| a + b));
+            dropout.apply(&mut scores, 1.0);
         }
-        kept.apply(scores, 1.0);
-    }
-
-    /// Rounds the weights for the product with the values.
-    #[inline]
-    pub fn narrow(&mut self, weights: &Accumulator<C::Keys>) -> Operand<C::Element, C::Keys> {
-        let rounded = weights.narrow();
-        self.tally(&rounded);
-        rounded
-    }
-
-    /// Adds rounded weights to the sums, if the vector units do that.
-    #[inline]
-    fn tally(&mut self, rounded: &Operand<C::Element, C::Keys>) {
-        if matches!(C::VARIANT.row_sum, RowSum::Rounded) {
-            let sum = rounded.widen().reduce(|a, b| a + b);
-            self.sum = [0, 1].map(|row| self.sum[row] + sum[row]);
+        if C::IS_HOPPER {
+            scores.fragments_mut()[..Self::EARLY_FRAGMENTS].as_flattened_mut().iter_mut().for_each(arch::pin);
         }
+        scores
     }
 
-    /// Ends the softmax, and guards it: a sound row has a sum that neither vanished nor overflowed, and finite values.
+    /// The rest of [`Self::probabilities`].
     ///
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn finish(&self, output: &Output<C>, key_ranges: [KeyRange; 2]) -> [RowResult; 2] {
-        // An infinity or a NaN survives the addition. A sum of huge finite values may overflow, at the cost of a redo.
-        let checksum = output.values.reduce(|a, b| a + b);
-        let largest_reference = if Self::IS_GROUPED { tensorized::LARGEST_REFERENCE } else { LARGEST_REFERENCE };
-        let mut totals = [RowResult::FULLY_MASKED; 2];
-        for row in 0..2 {
-            let (reference, keys) = (self.references()[row], key_ranges[row]);
-            let own = || across_row(self.sum[row], |a, b| a + b);
-            let sum = match (Output::<C>::HAS_SUMS, C::IS_FP8) {
-                (true, true) => output.sum(row) + own(),
-                (true, false) => output.sum(row),
-                (false, _) => own(),
-            };
-            let in_range =
-                (sum > Self::smallest_sum(keys)) & (sum < LARGEST_SUM) & (reference.abs() < largest_reference);
-            let is_finite = across_row(checksum[row], |a, b| a + b).is_finite();
-            let total = RowResult {
-                normaliser: arch::reciprocal(sum),
-                lse: (reference + arch::log2(sum)) * LN_2,
-                is_valid: in_range,
-            };
-            totals[row] = total.unless_masked(keys);
-            totals[row].is_valid &= is_finite;
+    pub unsafe fn finish_probabilities(&self, mut started: Scores<C>) -> Probabilities<C> {
+        self.exponentiate(&mut started, Self::EARLY_FRAGMENTS..Self::FRAGMENTS);
+        let operand = started.narrow();
+        let is_summed = matches!(C::VARIANT.row_sum, RowSum::Rounded);
+        Probabilities {
+            operand,
+            unrounded: started,
+            sums: if is_summed { operand.widen().reduce(|a, b| a + b) } else { [0.0; 2] },
         }
-        totals
     }
 
-    /// A row's own reference has a weight of about 1. Under a group's, the row's weights may be subnormal: above this
-    /// sum, their rounding loses at most 2^-11 of it.
+    /// Counts a block's P as final, and returns it as the left operand of P V.
     #[inline]
-    fn smallest_sum(keys: KeyRange) -> f32 {
-        let smallest_weight = if matches!(C::Element::FORMAT, Format::F16) { 1u128 << 14 } else { 1 << 64 };
-        if Self::IS_GROUPED { (keys.last - keys.first + 1) as f32 * (1.0 / smallest_weight as f32) } else { 0.5 }
+    pub fn accept(&mut self, p: Probabilities<C>) -> Operand<C::Element, C::Keys> {
+        if matches!(C::VARIANT.row_sum, RowSum::Rounded) {
+            self.add_to_sums(p.sums);
+        }
+        p.operand
+    }
+
+    /// Ends the softmax of rows that see these `keys`. A row is not valid if its P is finite and its output is not.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn finish(&self, output: &Output<C>, keys: [KeyRange; 2], is_masked: [bool; 2]) -> [RowResult; 2] {
+        // An infinity or a NaN survives the addition. A sum of huge finite values may overflow, which only costs time.
+        let checksum = output.values.reduce(|a, b| a + b);
+        let (maxes, offsets) = (self.maxes(), self.offsets(self.maxes()));
+        let mut results = [RowResult::FULLY_MASKED; 2];
+        for row in 0..2 {
+            let on_vector_units = || across_row(self.sum[row], |a, b| a + b);
+            let sum = match (Output::<C>::HAS_SUMS, SecondLevel::<C>::TAKES_SUMS) {
+                (true, true) => output.sum(row) + on_vector_units(),
+                (true, false) => output.sum(row),
+                (false, _) => on_vector_units(),
+            };
+            let Offset { base, shift } = offsets[row];
+            let result = RowResult {
+                normaliser: arch::reciprocal(sum),
+                lse: arch::fma(base, self.natural_scale, (arch::log2(sum) - shift) * LN_2),
+                is_valid: max::is_accurate::<C>(maxes[row], sum, keys[row]),
+            };
+            results[row] = result.unless_masked(is_masked[row]);
+            results[row].is_valid &=
+                across_row(checksum[row], |a, b| a + b).is_finite() | sum.is_nan() & !is_masked[row];
+        }
+        results
+    }
+
+    #[inline]
+    unsafe fn exponentiate(&self, scores: &mut Scores<C>, fragments: Range<usize>) {
+        for j in fragments {
+            let fragment = &mut scores.fragments_mut()[j];
+            let exponents = if is_among(C::VARIANT.tensor_scale, j) {
+                tensorized::scale_and_add(*fragment, self.scale, self.shift)
+            } else {
+                core::array::from_fn(|i| arch::fma(fragment[i], self.scale, self.shift[i / 2]))
+            };
+            *fragment = exponents.map(arch::exp2);
+        }
+    }
+
+    #[inline]
+    fn add_to_sums(&mut self, sums: [f32; 2]) {
+        self.sum = [0, 1].map(|row| self.sum[row] + sums[row]);
+    }
+
+    /// Replaces the row maxes, and returns the factors on the output so far.
+    #[inline]
+    fn move_to(&mut self, max: [f32; 2]) -> [f32; 2] {
+        let factors = self.factors(self.maxes(), max);
+        (self.max, self.sum) = (max, [0, 1].map(|row| self.sum[row] * factors[row]));
+        factors
+    }
+
+    /// What turns sums under the `old` row maxes into sums under the `new` ones.
+    #[inline]
+    fn factors(&self, old: [f32; 2], new: [f32; 2]) -> [f32; 2] {
+        let (old, new) = (self.offsets(old), self.offsets(new));
+        [0, 1].map(|row| old[row].factor_to(new[row], self.scale))
+    }
+
+    #[inline]
+    fn offsets(&self, max: [f32; 2]) -> [Offset; 2] {
+        max.map(|max| Offset::of::<C>(max, self.scale))
+    }
+
+    /// A group's rows share one register.
+    #[inline]
+    fn maxes(&self) -> [f32; 2] {
+        [self.max[0], self.max[!max::is_grouped::<C>() as usize]]
     }
 }

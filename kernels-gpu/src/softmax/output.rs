@@ -4,8 +4,8 @@ use super::tensorized;
 use crate::config::{Config, RowSum, is_among};
 use crate::tile::{Accumulator, Extent, N, Product};
 
-/// What the weighted values of each row must be multiplied by, if the reference has moved. As an `Option`, its unset
-/// factors would hold two registers through a whole main loop.
+/// What each row of the output must be multiplied by, if a row max has moved. As an `Option`, its unset factors would
+/// hold two registers through a whole main loop.
 #[derive(Clone, Copy)]
 pub struct Rescale {
     factors: [f32; 2],
@@ -20,12 +20,17 @@ impl Rescale {
     pub fn times(self, factors: [f32; 2]) -> Self {
         Self { factors: [0, 1].map(|row| self.factors[row] * factors[row]), is_needed: 1 }
     }
+
+    #[inline]
+    pub fn is_needed(self) -> bool {
+        self.is_needed != 0
+    }
 }
 
-/// The weighted values of 16 rows and, where the tensor cores add them, the sums of the weights.
+/// The sum of P V for 16 rows and, where the tensor cores add them, the row sums of P.
 pub struct Output<C: Config> {
     pub values: Accumulator<C::ValueDim>,
-    /// The weights times a matrix of ones, so each lane holds its rows' whole sums.
+    /// P times a matrix of ones, so each lane holds its rows' whole sums.
     pub sums: Accumulator<N<8>>,
 }
 
@@ -42,12 +47,12 @@ impl<C: Config> Output<C> {
         self.sums.fragments()[0][2 * row]
     }
 
-    /// Follows a move of the reference.
+    /// Follows a move of the row maxes.
     ///
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn correct(&mut self, Rescale { factors, is_needed }: Rescale) {
+    pub unsafe fn rescale(&mut self, Rescale { factors, is_needed }: Rescale) {
         if is_needed == 0 {
             return;
         }

@@ -1,7 +1,6 @@
 //! What the epilogue needs of a row's softmax.
 
 use crate::arch;
-use crate::mask::KeyRange;
 use crate::score::ScoreMod;
 use crate::work::{Query, Rows};
 use core::f32::consts::{LN_2, LOG2_E};
@@ -9,10 +8,10 @@ use core::f32::consts::{LN_2, LOG2_E};
 /// The end of one row's softmax.
 #[derive(Clone, Copy)]
 pub struct RowResult {
-    /// One over the sum of the weights.
+    /// One over the row sum.
     pub normaliser: f32,
     pub lse: f32,
-    /// False if the guard rejects the row, which must then be computed again.
+    /// False if the fallback must look at the row.
     pub is_valid: bool,
 }
 
@@ -20,13 +19,13 @@ impl RowResult {
     /// A row that sees no key.
     pub const FULLY_MASKED: Self = Self { normaliser: 0.0, lse: f32::NEG_INFINITY, is_valid: true };
 
-    /// [`Self::FULLY_MASKED`] if there are no `keys`. It selects, so that the lanes stay converged.
+    /// [`Self::FULLY_MASKED`] if the row `is_masked`. It selects, so that the lanes stay converged.
     #[inline]
-    pub fn unless_masked(self, keys: KeyRange) -> Self {
-        let select = |blind, own| core::hint::select_unpredictable(keys.is_empty(), blind, own);
+    pub fn unless_masked(self, is_masked: bool) -> Self {
+        let select = |masked, own| core::hint::select_unpredictable(is_masked, masked, own);
         let (normaliser, lse) =
             (select(Self::FULLY_MASKED.normaliser, self.normaliser), select(Self::FULLY_MASKED.lse, self.lse));
-        Self { normaliser, lse, is_valid: self.is_valid | keys.is_empty() }
+        Self { normaliser, lse, is_valid: self.is_valid | is_masked }
     }
 
     /// Lets each row's sink join its softmax.

@@ -1,71 +1,115 @@
-//! A second level of accumulation, for e4m3.
+//! A second level of accumulation, for long sums.
 //!
-//! wgmma keeps 14 bits of an 8-bit product's sum and cuts off the rest. A sum of `n` like terms so loses `n / 45000` of
-//! itself, and at last stops growing. After each *stretch* of keys, the accumulators are therefore added to a sum in
-//! shared memory, and go on with what its rounding left out (Kahan's summation). That sum is in bf16, which halves both its room
-//! and the instructions; it is off by about one rounding, however many stretches there are.
+//! The tensor cores cut off what a product has below the last bits of its accumulator: they keep 14 bits in e4m3, and
+//! about 25 otherwise. A long sum so drifts low, and at last stops growing. After each *flush interval* the output is
+//! therefore added to a second sum in bf16, and goes on with what that rounding left out (Kahan's summation). In e4m3,
+//! which flushes often, the second sum is in shared memory. Otherwise the output tensor holds it until the epilogue.
 
 use super::{Output, Softmax};
 use crate::arch;
 use crate::config::Config;
-use crate::tile::{Accumulator, Bf16, Element, Extent, Storage, column};
+use crate::mask::KeyBlocks;
+use crate::tile::{Accumulator, Bf16, Element, Extent, FLUSH_INTERVAL, GlobalRows, Storage, column};
 use core::marker::PhantomData;
-use core::ops::Range;
 
-/// The most keys in a stretch.
-const STRETCH: usize = 1024;
+/// The most keys in a flush interval of e4m3.
+const FP8_INTERVAL: usize = 1024;
 /// Of a pair of bf16.
 const SIGNS: u32 = 0x8000_8000;
 
-/// One thread's part of the reserve: weighted values in bf16, and the references under which they were weighted.
+/// One thread's part of one fragment's second level. Shared memory holds the row maxes of the last flush.
 pub struct SecondLevel<C> {
     address: u32,
+    /// Counted through all fragments of the tile.
     thread: u32,
     config: PhantomData<C>,
 }
 
 impl<C: Config> SecondLevel<C> {
-    const THREADS: u32 = 32 * C::VARIANT.warps;
-    /// A thread moves two fragments at a time.
-    const PAIRS: usize = C::ValueDim::N / 16;
-    const BLOCKS: u32 = (STRETCH / C::Keys::N) as u32;
-    pub const BYTES: u32 = if C::IS_FP8 { (16 * Self::PAIRS as u32 + 2) * Self::THREADS } else { 0 };
+    /// Whether the row sums are in an accumulator of wgmma, and so must be flushed too.
+    pub(super) const TAKES_SUMS: bool = Output::<C>::HAS_SUMS && C::IS_HOPPER;
+    const THREADS: u32 = 2 * C::VARIANT.queries() as u32;
+    /// In shared memory, a thread moves two fragments at a time.
+    const PAIRS: usize = if C::IS_FP8 { C::ValueDim::N / 16 } else { 0 };
+    const BLOCKS: u32 = (if C::IS_FP8 { FP8_INTERVAL } else { FLUSH_INTERVAL } / C::Keys::N) as u32;
+    pub const BYTES: u32 = (16 * Self::PAIRS as u32 + 2) * Self::THREADS;
 
-    /// The part of the reserve at `address` that belongs to one of the attending threads.
+    /// A thread's part of the [`Self::BYTES`] of shared memory at `address`.
     #[inline]
     pub fn at(address: u32, thread: u32) -> Self {
         Self { address, thread, config: PhantomData }
     }
 
-    /// Whether a block is the first that is visited of its stretch.
+    /// Whether a block is the first that is visited of its interval. The output is flushed before that block's P V,
+    /// unless it is the tile's first.
     #[inline]
     pub fn is_due(block: u32) -> bool {
-        C::IS_FP8 && (block + 1).is_multiple_of(Self::BLOCKS)
+        (block + 1).is_multiple_of(Self::BLOCKS)
     }
 
-    /// The lowest block of a block's stretch.
+    /// The first block after this one that [is due](Self::is_due), or -1.
     #[inline]
-    pub fn stretch_of(block: u32) -> u32 {
-        if C::IS_FP8 { block / Self::BLOCKS * Self::BLOCKS } else { 0 }
+    pub fn next_due(block: u32) -> i32 {
+        (block / Self::BLOCKS * Self::BLOCKS) as i32 - 1
     }
 
-    /// Whether visiting these blocks, of which there are some, leaves something in the reserve.
+    /// Whether a tile has flushed once it has visited `block`.
     #[inline]
-    pub fn is_used(blocks: Range<u32>) -> bool {
-        C::IS_FP8 && blocks.start / Self::BLOCKS != (blocks.end - 1) / Self::BLOCKS
+    pub fn has_flushed(blocks: KeyBlocks, block: u32) -> bool {
+        blocks.first() / Self::BLOCKS != block / Self::BLOCKS
     }
 
-    /// Takes nearly all of `output`, and gives its sums to `softmax`.
+    /// Takes nearly all of `output`, and gives its row sums to `softmax`.
     ///
     /// # Safety
-    /// The warp is converged, and has settled this tile before if the reserve `is_used`.
+    /// The warp is converged, `rows` are its rows of the output tensor, and it `has_flushed` this tile before or not.
     #[inline]
-    pub unsafe fn settle(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, is_used: bool) {
-        let factors = if is_used { self.factors(softmax) } else { [0.0; 2] }.map(|factor| Bf16::pack(factor, factor));
+    pub unsafe fn flush(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, rows: GlobalRows, has_flushed: bool) {
+        if C::IS_FP8 {
+            let factors = if has_flushed { self.factors(softmax) } else { [0.0; 2] };
+            self.flush_to_shared(&mut output.values, factors, has_flushed);
+        } else {
+            if has_flushed {
+                rows.add_to(&mut output.values, self.factors(softmax));
+            }
+            rows.take_from(&mut output.values);
+        }
+        arch::sync_warp();
+        arch::store_shared_x2(self.maxes(), softmax.maxes().map(f32::to_bits), column() == 0);
+        arch::sync_warp();
+        if Self::TAKES_SUMS {
+            softmax.sum = [0, 1].map(|row| arch::fma(output.sum(row), 0.25, softmax.sum[row]));
+            output.sums = Accumulator::zero();
+        }
+    }
+
+    /// Gives back what the flushes took of the output.
+    ///
+    /// # Safety
+    /// As [`Self::flush`], which the warp has called for this tile.
+    #[inline]
+    pub unsafe fn merge(&self, output: &mut Output<C>, softmax: &Softmax<C>, rows: GlobalRows) {
+        let factors = self.factors(softmax);
+        if !C::IS_FP8 {
+            return rows.add_to(&mut output.values, factors);
+        }
         for pair in 0..Self::PAIRS {
-            let held = arch::load_shared_x4_if(self.values(pair), is_used);
+            let held = arch::load_shared_x4(self.values(pair));
+            for word in 0..4 {
+                let entries = Self::entries(&mut output.values, pair, word);
+                (0..2).for_each(|i| entries[i] = arch::fma(Bf16::unpack(held[word])[i], factors[word % 2], entries[i]));
+            }
+        }
+    }
+
+    /// Arithmetic in pairs of bf16 halves the instructions, and is off by about one rounding however often it runs.
+    #[inline]
+    unsafe fn flush_to_shared(&self, values: &mut Accumulator<C::ValueDim>, factors: [f32; 2], has_flushed: bool) {
+        let factors = factors.map(|factor| Bf16::pack(factor, factor));
+        for pair in 0..Self::PAIRS {
+            let held = arch::load_shared_x4_if(self.values(pair), has_flushed);
             let sums = core::array::from_fn(|word| {
-                let (entries, factor) = (Self::entries(&mut output.values, pair, word), factors[word % 2]);
+                let (entries, factor) = (Self::entries(values, pair, word), factors[word % 2]);
                 let addend = Bf16::pack(entries[0], entries[1]);
                 let sum = arch::fma_bf16(held[word], factor, addend);
                 let added = arch::fma_bf16(held[word], factor ^ SIGNS, sum);
@@ -76,36 +120,12 @@ impl<C: Config> SecondLevel<C> {
             });
             arch::store_shared_x4(self.values(pair), sums);
         }
-        arch::sync_warp();
-        arch::store_shared_x2(self.references(), softmax.reference.map(f32::to_bits), column() == 0);
-        arch::sync_warp();
-        if Output::<C>::HAS_SUMS {
-            softmax.sum = [0, 1].map(|row| arch::fma(output.sum(row), 0.25, softmax.sum[row]));
-            output.sums = Accumulator::zero();
-        }
     }
 
-    /// Gives the weighted values back.
-    ///
-    /// # Safety
-    /// The warp has settled this tile.
-    #[inline]
-    pub unsafe fn repay(&self, output: &mut Output<C>, softmax: &Softmax<C>) {
-        let factors = self.factors(softmax);
-        for pair in 0..Self::PAIRS {
-            let held = arch::load_shared_x4(self.values(pair));
-            for word in 0..4 {
-                let entries = Self::entries(&mut output.values, pair, word);
-                (0..2).for_each(|i| entries[i] = arch::fma(Bf16::unpack(held[word])[i], factors[word % 2], entries[i]));
-            }
-        }
-    }
-
-    /// What follows the references' moves since the last settlement.
+    /// What follows the row maxes' moves since the last flush.
     #[inline]
     unsafe fn factors(&self, softmax: &Softmax<C>) -> [f32; 2] {
-        let then = arch::load_shared_x2(self.references()).map(f32::from_bits);
-        [0, 1].map(|row| arch::exp2(then[row] - softmax.reference[row]))
+        softmax.factors(arch::load_shared_x2(self.maxes()).map(f32::from_bits), softmax.maxes())
     }
 
     /// The two entries that one of a pair's four words stands for.
@@ -121,7 +141,7 @@ impl<C: Config> SecondLevel<C> {
 
     /// Four lanes share them.
     #[inline]
-    fn references(&self) -> u32 {
+    fn maxes(&self) -> u32 {
         self.address + 16 * Self::PAIRS as u32 * Self::THREADS + self.thread / 4 * 8
     }
 }

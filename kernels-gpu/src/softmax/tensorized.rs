@@ -1,27 +1,7 @@
-//! FlashAttention-T's steps for `mma.sync`: a maximum shared by 16 rows, and scaling as a tf32 product.
+//! FlashAttention-T's scaling as a tf32 product, for `mma.sync`.
 
-use super::exp2::ROUNDER;
 use crate::arch;
 use crate::tile::lane;
-
-/// Scores are cut to tf32 before the reference is subtracted, so the error grows with them. Larger ones are redone.
-pub const LARGEST_REFERENCE: f32 = 128.0;
-
-/// The warp's largest `value`, from its bits: as integers, negative floats are in reverse order.
-///
-/// # Safety
-/// The warp is converged.
-#[inline]
-pub unsafe fn group_maximum(value: f32) -> f32 {
-    let (largest, smallest) = (arch::redux_max(value.to_bits() as i32), arch::redux_min(value.to_bits() as i32));
-    f32::from_bits(if largest >= 0 { largest } else { smallest } as u32)
-}
-
-/// A whole number from `x` to `x + 1`, for `x` below 2^22.
-#[inline]
-pub fn whole_above(x: f32) -> f32 {
-    (x + 0.5 + ROUNDER) - ROUNDER
-}
 
 /// `fragment * factor + addend[row]` on the tensor cores. The fragment is cut to tf32, and the factor rounded to it.
 ///

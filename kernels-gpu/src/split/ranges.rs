@@ -7,7 +7,7 @@
 
 use crate::arch;
 use crate::divisor::{Divisor, divide};
-use crate::mask::Window;
+use crate::mask::{KeyBlocks, Window};
 use crate::schedule::Schedule;
 use crate::tile::lane;
 use crate::work::{Sequence, WorkTile};
@@ -54,13 +54,13 @@ pub(crate) struct Split {
 struct Stretch {
     sequence: Sequence,
     tiles: u32,
-    blocks: Range<u32>,
+    blocks: KeyBlocks,
 }
 
 impl Stretch {
     #[inline]
     fn tile_length(&self) -> u32 {
-        (self.blocks.end - self.blocks.start).max(Partition::SHORTEST_TILE)
+        self.blocks.count().max(Partition::SHORTEST_TILE)
     }
 
     #[inline]
@@ -155,7 +155,7 @@ impl<'a> Splits<'a> {
             }
             let offset = self.todo.start - self.part_start;
             let (tile, offset) = if stretch.tiles == 1 { (0, offset) } else { divide(offset, stretch.tile_length()) };
-            let (tile_start, blocks) = (self.todo.start - offset, stretch.blocks.end - stretch.blocks.start);
+            let (tile_start, blocks) = (self.todo.start - offset, stretch.blocks.count());
 
             // Piece `i` ends `(i + 1) * size - phase` blocks into the tile.
             let (first_share, into_share) = divide(tile_start, self.share_length);
@@ -176,7 +176,7 @@ impl<'a> Splits<'a> {
             self.todo.start = tile_start + if to == blocks { stretch.tile_length() } else { to };
             return (tile_start + from < self.todo.end).then(|| Split {
                 tile: schedule.tile_of(stretch.sequence, tile * schedule.tile_tokens, self.line.column),
-                blocks: stretch.blocks.start + from..stretch.blocks.start + to,
+                blocks: stretch.blocks.split(from..to),
                 index,
                 count: pieces_before(blocks),
                 first_share,

@@ -113,6 +113,14 @@ impl<W: Extent> Accumulator<W> {
         self.update(|entry, row, _| entry * factors[row]);
     }
 
+    /// Scales the rows of fragment `j`, and adds a `product`. That takes no more instructions than the scaling alone,
+    /// and unlike the tensor cores' own addition it does not drift in a long sum.
+    #[inline]
+    pub fn scale_and_add(&mut self, j: usize, factors: [f32; 2], product: [f32; 4]) {
+        let fragment = &mut self.fragments_mut()[j];
+        *fragment = core::array::from_fn(|i| arch::fma(fragment[i], factors[i / 2], product[i]));
+    }
+
     /// Rounds to `E`.
     #[inline]
     pub fn narrow<E: Storage>(&self) -> Operand<E, W> {
@@ -183,16 +191,14 @@ impl<E: Storage, W: Extent> Operand<E, W> {
         wide
     }
 
-    /// Whether one of this lane's entries, which are e4m3 and not negative, is 448 or a NaN.
+    /// The bitwise or of `f(word)` over this lane's words.
     #[inline]
-    pub fn is_saturated(&self) -> bool {
-        // Only those two codes carry into the sign.
-        let carried = |word: u32| word.wrapping_add(0x0202_0202);
+    pub fn or_words(&self, f: impl Fn(u32) -> u32) -> u32 {
         let mut chains = [0; 2];
         for j in 0..2 * Self::STEPS {
-            chains[j % 2] |= carried(self.pairs()[j][0]) | carried(self.pairs()[j][1]);
+            chains[j % 2] |= f(self.pairs()[j][0]) | f(self.pairs()[j][1]);
         }
-        (chains[0] | chains[1]) & 0x8080_8080 != 0
+        chains[0] | chains[1]
     }
 
     /// The `step`th 32 bytes of the rows, as one instruction takes them.
@@ -201,36 +207,4 @@ impl<E: Storage, W: Extent> Operand<E, W> {
         let (left, right) = (self.pairs()[2 * step], self.pairs()[2 * step + 1]);
         [left[0], left[1], right[0], right[1]]
     }
-
-    /// Writes the first `columns` columns of this lane's two rows to global memory, each where `wanted`.
-    ///
-    /// # Safety
-    /// The warp is converged. The wanted `rows` are aligned to 16 bytes and writable. `W` is a multiple of 32, and
-    /// `E` has 16 bits.
-    #[inline]
-    pub unsafe fn store(&self, rows: [u64; 2], wanted: [bool; 2], columns: u32) {
-        for quartet in 0..W::N / 32 {
-            let first = 32 * quartet as u32 + 4 * column();
-            for row in 0..2 {
-                let words = transpose_in_row(core::array::from_fn(|j| self.pairs()[4 * quartet + j][row]));
-                arch::store_global_x4(rows[row] + 2 * first as u64, words, wanted[row] && first < columns);
-            }
-        }
-    }
-}
-
-/// Word `j` of a row's lane `t` becomes word `t` of its lane `j`, so that each lane holds 16 adjacent bytes.
-///
-/// # Safety
-/// The warp is converged.
-#[inline]
-unsafe fn transpose_in_row(mut words: [u32; 4]) -> [u32; 4] {
-    for (low, high) in [(0, 1), (2, 3), (0, 2), (1, 3)] {
-        let distance = (high - low) as u32;
-        let (a, b, upper) = (words[low], words[high], lane() & distance != 0);
-        let received = arch::shuffle_xor(if upper { a } else { b }, distance);
-        words[low] = if upper { received } else { a };
-        words[high] = if upper { b } else { received };
-    }
-    words
 }

@@ -48,6 +48,23 @@ pub unsafe fn add_product<E: Storage, K: Extent, W: Extent>(
     }
 }
 
+/// Calls `take(j, fragment)` for each fragment of `a * b`.
+///
+/// # Safety
+/// As [`add_product`].
+#[inline]
+pub unsafe fn product<E: Storage, K: Extent, W: Extent>(
+    a: &Operand<E, K>,
+    b: Shared<E, K, W>,
+    mut take: impl FnMut(usize, [f32; 4]),
+) {
+    for pair in 0..W::N / 16 {
+        let mut d = Accumulator::<N<16>>::zero();
+        (0..K::N / 16).for_each(|step| add_pair::<E, _>(&mut d, 0, a.step(step), b.right_operand(step, pair)));
+        (0..2).for_each(|half| take(2 * pair + half, d.fragments()[half]));
+    }
+}
+
 /// Adds the sum of each row of `a` to the first of this lane's two columns of `d`, which leaves the other's register free.
 ///
 /// # Safety

@@ -30,30 +30,33 @@ pub unsafe fn add_transposed_product<E: Element, K: Extent, W: Extent>(
     }
 }
 
-/// Adds `a * b` to `d`. Of each 16 columns, the even ones go to one fragment and the odd ones to the next.
+/// Calls `take(j, fragment)` for each fragment of `a * b`. Of each 16 columns, the even ones go to one fragment and the
+/// odd ones to the next.
 ///
 /// # Safety
 /// As [`add_transposed_product`].
 #[inline]
-pub unsafe fn add_product<E: Element, K: Extent, W: Extent>(
+pub unsafe fn product<E: Element, K: Extent, W: Extent>(
     family: Family,
-    d: &mut Accumulator<W>,
     a: &Operand<E, K>,
     b: Shared<impl Storage, K, W>,
+    mut take: impl FnMut(usize, [f32; 4]),
 ) {
-    for step in 0..K::N / 16 {
-        for quartet in 0..W::N / 32 {
+    for quartet in 0..W::N / 32 {
+        let mut d = [[0.0; 4]; 4];
+        for step in 0..K::N / 16 {
             // A word holds two columns of one row, then of the next.
             let b = b.right_operand(step, quartet).map(|word| E4m3::widen::<E>(arch::permute(word, 0, 0x3120), family));
             for (pair, odd) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-                let d = &mut d.fragments_mut()[4 * quartet + 2 * pair + odd];
+                let d = &mut d[2 * pair + odd];
                 *d = arch::mma(E::FORMAT, a.step(step), [b[2 * pair][odd], b[2 * pair + 1][odd]], *d);
             }
         }
+        (0..4).for_each(|j| take(4 * quartet + j, d[j]));
     }
 }
 
-/// This lane's `j`th two adjacent entries in one row of a result of [`add_product`], and the column of the first.
+/// This lane's `j`th two adjacent entries in one row of a result of [`product`], and the column of the first.
 #[inline]
 pub fn adjacent<W: Extent>(d: &Accumulator<W>, row: usize, j: usize) -> ([f32; 2], u32) {
     let entries = [0, 1].map(|odd| d.fragments()[j / 2 * 2 + odd][2 * row + j % 2]);

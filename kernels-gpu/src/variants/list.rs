@@ -1,8 +1,8 @@
 //! The one list of forward kernels that ship. The tuning sweep's winners are the tiles here.
 
-use super::Reference::{Exact, Frozen, Group, Lazy, Trailing};
+use super::MaxPolicy::{Conditional, Exact, Group, Speculative};
 use super::RowSum::{Product, Rounded, Vector, Widened};
-use super::Variant;
+use super::{RowSum, Variant};
 
 pub(super) const HOPPER_128: Variant = Variant {
     head_dim: 128,
@@ -17,29 +17,31 @@ pub(super) const HOPPER_128: Variant = Variant {
     stages: 2,
     query_stages: 2,
     has_ping_pong: true,
-    has_plain_loop: false,
-    reference: Exact,
+    max: Exact,
     row_sum: Vector,
-    polynomial: 0,
+    early_fragments: 0,
     tensor_scale: 0,
     tensor_rescale: 0,
 };
 pub(super) const HOPPER_64: Variant =
     Variant { head_dim: 64, value_dim: 64, holds_queries: true, stages: 3, has_ping_pong: false, ..HOPPER_128 };
-const HOPPER_64_LONG: Variant = Variant { warps: 12, keys: 64, stages: 4, ..HOPPER_64 };
-const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
-const HOPPER_192: Variant = Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, ..HOPPER_128 };
-const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, ..HOPPER_128 };
-const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
+pub(super) const HOPPER_64_LONG: Variant = Variant { warps: 12, keys: 64, stages: 4, ..HOPPER_64 };
+pub(super) const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
+pub(super) const HOPPER_192: Variant =
+    Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, ..HOPPER_128 };
+pub(super) const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, ..HOPPER_128 };
+pub(super) const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
 
-const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
-const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, has_ping_pong: false, ..FP8_64 };
-const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
-const FP8_128_SHORT: Variant =
+pub(super) const FP8_64: Variant =
+    Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
+pub(super) const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, has_ping_pong: false, ..FP8_64 };
+pub(super) const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
+pub(super) const FP8_128_SHORT: Variant =
     Variant { holds_queries: true, reads_pages: false, stages: 4, query_stages: 1, ..HOPPER_128 };
-const FP8_256: Variant = Variant { keys: 128, reads_pages: false, ..HOPPER_256 };
+pub(super) const FP8_256: Variant = Variant { keys: 128, reads_pages: false, ..HOPPER_256 };
 
-const AMPERE: Variant = Variant { keys: 64, warps: 4, fragments: 2, blocks: 2, ..HOPPER_128 };
+const AMPERE: Variant =
+    Variant { keys: 64, warps: 4, fragments: 2, blocks: 2, query_stages: 1, has_ping_pong: false, ..HOPPER_128 };
 pub(super) const AMPERE_128: Variant = Variant { keys: 32, ..AMPERE };
 /// It takes every register, and two blocks do not fit an A100's shared memory.
 const AMPERE_128_LARGE: Variant = Variant { reads_pages: false, ..AMPERE };
@@ -54,8 +56,8 @@ const fn doubled(tiles: Variant) -> Variant {
     Variant { warps: 2 * tiles.warps, blocks: 1, ..tiles }
 }
 
-const fn streamlined(tiles: Variant) -> Variant {
-    Variant { has_plain_loop: true, ..tiles.softmax(Trailing, Widened) }
+pub(super) const fn speculative(tiles: Variant, row_sum: RowSum, early_fragments: usize) -> Variant {
+    Variant { early_fragments, ..tiles.softmax(Speculative, row_sum) }
 }
 
 const fn dropping(tiles: Variant) -> Variant {
@@ -69,74 +71,74 @@ pub(super) const fn full(tiles: Variant, sixteenths: usize) -> Variant {
 
 forward_kernels! {
     sm90_bf16_d64_vector: hopper, Bf16, Vector, HOPPER_64;
-    sm90_bf16_d64_tensor: hopper, Bf16, Tensor, HOPPER_64.softmax(Frozen, Widened);
+    sm90_bf16_d64_tensor: hopper, Bf16, Tensor, speculative(HOPPER_64, Widened, 8);
     sm90_bf16_d64_full: hopper, Bf16, TensorFull, HOPPER_64.softmax(Exact, Widened);
     sm90_bf16_d128_vector: hopper, Bf16, Vector, HOPPER_128;
-    sm90_bf16_d128_tensor: hopper, Bf16, Tensor, HOPPER_128.softmax(Frozen, Widened);
+    sm90_bf16_d128_tensor: hopper, Bf16, Tensor, speculative(HOPPER_128, Widened, 4);
     sm90_bf16_d128_full: hopper, Bf16, TensorFull, HOPPER_128.softmax(Exact, Widened);
     sm90_bf16_d256_vector: hopper, Bf16, Vector, HOPPER_256;
-    sm90_bf16_d256_tensor: hopper, Bf16, Tensor, HOPPER_256.softmax(Frozen, Product);
+    sm90_bf16_d256_tensor: hopper, Bf16, Tensor, speculative(HOPPER_256, Product, 2);
     sm90_bf16_d256_full: hopper, Bf16, TensorFull, HOPPER_256.softmax(Exact, Product);
-    sm90_bf16_d64_long: hopper, Bf16, Long, HOPPER_64_LONG.softmax(Frozen, Widened);
-    sm90_bf16_d96: hopper, Bf16, Auto, HOPPER_96.softmax(Frozen, Product);
-    sm90_bf16_d192_128: hopper, Bf16, Auto, HOPPER_192_128.softmax(Frozen, Rounded);
-    sm90_bf16_d192: hopper, Bf16, Auto, HOPPER_192.softmax(Frozen, Rounded);
-    sm90_bf16_d256: hopper, Bf16, Auto, HOPPER_256.softmax(Frozen, Rounded);
+    sm90_bf16_d64_long: hopper, Bf16, Long, speculative(HOPPER_64_LONG, Widened, 4);
+    sm90_bf16_d96: hopper, Bf16, Auto, speculative(HOPPER_96, Product, 4);
+    sm90_bf16_d192_128: hopper, Bf16, Auto, speculative(HOPPER_192_128, Rounded, 4);
+    sm90_bf16_d192: hopper, Bf16, Auto, speculative(HOPPER_192, Rounded, 2);
+    sm90_bf16_d256: hopper, Bf16, Auto, speculative(HOPPER_256, Rounded, 2);
 
     sm90_f16_d64_vector: hopper, F16, Vector, HOPPER_64;
-    sm90_f16_d64_tensor: hopper, F16, Tensor, Variant { stages: 2, ..HOPPER_64.softmax(Trailing, Widened) };
+    sm90_f16_d64_tensor: hopper, F16, Tensor, speculative(HOPPER_64, Widened, 8);
     sm90_f16_d64_full: hopper, F16, TensorFull, HOPPER_64.softmax(Exact, Widened);
     sm90_f16_d128_vector: hopper, F16, Vector, HOPPER_128;
-    sm90_f16_d128_tensor: hopper, F16, Tensor, streamlined(HOPPER_128);
+    sm90_f16_d128_tensor: hopper, F16, Tensor, speculative(HOPPER_128, Widened, 4);
     sm90_f16_d128_full: hopper, F16, TensorFull, HOPPER_128.softmax(Exact, Widened);
     sm90_f16_d256_vector: hopper, F16, Vector, HOPPER_256;
-    sm90_f16_d256_tensor: hopper, F16, Tensor, HOPPER_256.softmax(Lazy, Product);
+    sm90_f16_d256_tensor: hopper, F16, Tensor, speculative(HOPPER_256, Product, 2);
     sm90_f16_d256_full: hopper, F16, TensorFull, HOPPER_256.softmax(Exact, Product);
-    sm90_f16_d64_long: hopper, F16, Long, HOPPER_64_LONG.softmax(Trailing, Widened);
-    sm90_f16_d96: hopper, F16, Auto, HOPPER_96.softmax(Trailing, Product);
-    sm90_f16_d192_128: hopper, F16, Auto, HOPPER_192_128.softmax(Lazy, Rounded);
-    sm90_f16_d192: hopper, F16, Auto, HOPPER_192.softmax(Lazy, Rounded);
-    sm90_f16_d256: hopper, F16, Auto, HOPPER_256.softmax(Lazy, Rounded);
+    sm90_f16_d64_long: hopper, F16, Long, speculative(HOPPER_64_LONG, Widened, 4);
+    sm90_f16_d96: hopper, F16, Auto, speculative(HOPPER_96, Product, 4);
+    sm90_f16_d192_128: hopper, F16, Auto, speculative(HOPPER_192_128, Rounded, 4);
+    sm90_f16_d192: hopper, F16, Auto, speculative(HOPPER_192, Rounded, 2);
+    sm90_f16_d256: hopper, F16, Auto, speculative(HOPPER_256, Rounded, 2);
 
     sm90_e4m3_d64_vector: hopper, E4m3, Vector, FP8_64;
-    sm90_e4m3_d64_tensor: hopper, E4m3, Tensor, streamlined(FP8_64);
-    sm90_e4m3_d64_short: hopper, E4m3, Short, streamlined(FP8_64_SHORT);
+    sm90_e4m3_d64_tensor: hopper, E4m3, Tensor, speculative(FP8_64, Widened, 2);
+    sm90_e4m3_d64_short: hopper, E4m3, Short, speculative(FP8_64_SHORT, Widened, 4);
     sm90_e4m3_d128_vector: hopper, E4m3, Vector, FP8_128;
-    sm90_e4m3_d128_tensor: hopper, E4m3, Tensor, streamlined(FP8_128);
-    sm90_e4m3_d128_short: hopper, E4m3, Short, streamlined(FP8_128_SHORT);
+    sm90_e4m3_d128_tensor: hopper, E4m3, Tensor, speculative(FP8_128, Widened, 1);
+    sm90_e4m3_d128_short: hopper, E4m3, Short, speculative(FP8_128_SHORT, Widened, 4);
     sm90_e4m3_d256_vector: hopper, E4m3, Vector, FP8_256;
-    sm90_e4m3_d256_tensor: hopper, E4m3, Tensor, streamlined(FP8_256);
+    sm90_e4m3_d256_tensor: hopper, E4m3, Tensor, speculative(FP8_256, Widened, 1);
 
     sm80_bf16_d64_vector: ampere, Bf16, Vector, AMPERE_64;
-    sm80_bf16_d64_tensor: ampere, Bf16, Tensor, AMPERE_64.softmax(Frozen, Product);
+    sm80_bf16_d64_tensor: ampere, Bf16, Tensor, AMPERE_64.softmax(Conditional, Product);
     sm80_bf16_d64_full: ampere, Bf16, TensorFull, full(AMPERE_64, 2);
     sm80_bf16_d128_vector: ampere, Bf16, Vector, AMPERE_128;
-    sm80_bf16_d128_tensor: ampere, Bf16, Tensor, AMPERE_128.softmax(Frozen, Product);
+    sm80_bf16_d128_tensor: ampere, Bf16, Tensor, AMPERE_128.softmax(Conditional, Product);
     sm80_bf16_d128_full: ampere, Bf16, TensorFull, Variant { reads_pages: false, ..full(AMPERE_128, 2) };
-    sm80_bf16_d128: ampere, Bf16, Auto, AMPERE_128_LARGE.softmax(Frozen, Product);
+    sm80_bf16_d128: ampere, Bf16, Auto, AMPERE_128_LARGE.softmax(Conditional, Product);
     sm80_bf16_d256_vector: ampere, Bf16, Vector, AMPERE_256;
-    sm80_bf16_d256_tensor: ampere, Bf16, Tensor, AMPERE_256.softmax(Frozen, Product);
+    sm80_bf16_d256_tensor: ampere, Bf16, Tensor, AMPERE_256.softmax(Conditional, Product);
     sm80_bf16_d256_full: ampere, Bf16, TensorFull, full(AMPERE_256, 2);
-    sm80_bf16_d256_doubled: ampere, Bf16, Tensor, doubled(AMPERE_256.softmax(Frozen, Product));
-    sm80_bf16_d64: ampere, Bf16, Auto, Variant { holds_queries: true, ..AMPERE_64.softmax(Frozen, Product) };
-    sm80_bf16_d96: ampere, Bf16, Auto, AMPERE_96.softmax(Frozen, Product);
-    sm80_bf16_d192_128: ampere, Bf16, Auto, AMPERE_192_128.softmax(Frozen, Product);
-    sm80_bf16_d192: ampere, Bf16, Auto, AMPERE_192.softmax(Frozen, Product);
+    sm80_bf16_d256_doubled: ampere, Bf16, Tensor, doubled(AMPERE_256.softmax(Conditional, Product));
+    sm80_bf16_d64: ampere, Bf16, Auto, Variant { holds_queries: true, ..AMPERE_64.softmax(Conditional, Product) };
+    sm80_bf16_d96: ampere, Bf16, Auto, AMPERE_96.softmax(Conditional, Product);
+    sm80_bf16_d192_128: ampere, Bf16, Auto, AMPERE_192_128.softmax(Conditional, Product);
+    sm80_bf16_d192: ampere, Bf16, Auto, AMPERE_192.softmax(Conditional, Product);
 
     sm80_f16_d64_vector: ampere, F16, Vector, AMPERE_64;
-    sm80_f16_d64_tensor: ampere, F16, Tensor, AMPERE_64.softmax(Lazy, Product);
+    sm80_f16_d64_tensor: ampere, F16, Tensor, AMPERE_64.softmax(Conditional, Product);
     sm80_f16_d64_full: ampere, F16, TensorFull, full(AMPERE_64, 2);
     sm80_f16_d128_vector: ampere, F16, Vector, AMPERE_128;
-    sm80_f16_d128_tensor: ampere, F16, Tensor, AMPERE_128.softmax(Lazy, Product);
+    sm80_f16_d128_tensor: ampere, F16, Tensor, AMPERE_128.softmax(Conditional, Product);
     sm80_f16_d128_full: ampere, F16, TensorFull, Variant { reads_pages: false, ..full(AMPERE_128, 2) };
     sm80_f16_d256_vector: ampere, F16, Vector, AMPERE_256;
-    sm80_f16_d256_tensor: ampere, F16, Tensor, AMPERE_256.softmax(Lazy, Product);
+    sm80_f16_d256_tensor: ampere, F16, Tensor, AMPERE_256.softmax(Conditional, Product);
     sm80_f16_d256_full: ampere, F16, TensorFull, full(AMPERE_256, 2);
-    sm80_f16_d256_doubled: ampere, F16, Tensor, doubled(AMPERE_256.softmax(Lazy, Product));
-    sm80_f16_d64: ampere, F16, Auto, Variant { holds_queries: true, ..AMPERE_64.softmax(Lazy, Product) };
-    sm80_f16_d96: ampere, F16, Auto, AMPERE_96.softmax(Lazy, Product);
-    sm80_f16_d192_128: ampere, F16, Auto, AMPERE_192_128.softmax(Lazy, Product);
-    sm80_f16_d192: ampere, F16, Auto, AMPERE_192.softmax(Lazy, Product);
+    sm80_f16_d256_doubled: ampere, F16, Tensor, doubled(AMPERE_256.softmax(Conditional, Product));
+    sm80_f16_d64: ampere, F16, Auto, Variant { holds_queries: true, ..AMPERE_64.softmax(Conditional, Product) };
+    sm80_f16_d96: ampere, F16, Auto, AMPERE_96.softmax(Conditional, Product);
+    sm80_f16_d192_128: ampere, F16, Auto, AMPERE_192_128.softmax(Conditional, Product);
+    sm80_f16_d192: ampere, F16, Auto, AMPERE_192.softmax(Conditional, Product);
 
     sm90_bf16_d64_dropout: hopper, Bf16, Vector, dropping(HOPPER_64);
     sm90_bf16_d128_dropout: hopper, Bf16, Vector, dropping(HOPPER_128);

@@ -14,6 +14,7 @@ macro_rules! forward_kernels {
             use crate::variants::{ForwardKernel, Role};
 
             const VARIANT: Variant = $variant;
+            const _: () = VARIANT.check($algorithm::FAMILY, $element::FORMAT);
             pub const FORWARD: ForwardKernel =
                 ForwardKernel { kernel: KERNEL, format: $element::FORMAT, role: Role::$role, variant: VARIANT };
 
@@ -21,6 +22,7 @@ macro_rules! forward_kernels {
 
             impl Config for This {
                 const VARIANT: Variant = VARIANT;
+                const IS_HOPPER: bool = matches!($algorithm::FAMILY, crate::kernel::Family::Sm90);
                 type Element = $element;
                 type HeadDim = N<{ VARIANT.head_dim }>;
                 type ValueDim = N<{ VARIANT.value_dim }>;
@@ -46,7 +48,7 @@ mod experiments;
 mod list;
 mod passes;
 
-pub use crate::config::{Reference, RowSum, Variant};
+pub use crate::config::{MaxPolicy, RowSum, Variant};
 pub use crate::kernel::{Family, Kernel, Purpose};
 pub use decoding::{DECODE_KERNELS, DecodeKernel};
 pub use passes::{BACKWARD_KERNELS, BackwardKernel};

@@ -6,7 +6,7 @@ pub use cache::{Cache, Slot};
 
 use crate::arch;
 use crate::tensor::Tensor;
-use crate::tile::lane;
+use crate::tile::{GlobalRows, lane};
 
 /// Some queries of one sequence that read the same KV head.
 ///
@@ -139,6 +139,14 @@ impl Rows {
     pub fn mine(&self) -> [Query; 2] {
         let row = arch::opaque(lane()) / 4;
         [self.query(row), self.query(row + 8)]
+    }
+
+    /// Those of this lane's rows that exist, in a tensor of so many `columns`.
+    #[inline]
+    pub fn in_tensor(&self, tensor: &Tensor, columns: u32) -> GlobalRows {
+        let queries = self.mine();
+        let addresses = queries.map(|query| self.tile.query_address(tensor, query));
+        GlobalRows { addresses, wanted: queries.map(|query| query.exists), columns }
     }
 }
 

@@ -26,7 +26,7 @@ pub fn ablation(args: &BenchArgs, device: &Device, json: bool) -> Result<Report>
         });
         kernels.sort_by_key(|kernel| {
             let steps = kernel.variant();
-            (kernel.arch() as u8, steps.reference as u8, steps.row_sum as u8, steps.polynomial, steps.tensor_scale)
+            (kernel.arch() as u8, steps.max as u8, steps.row_sum as u8, steps.tensor_scale)
         });
         Sweep {
             cells,

@@ -42,23 +42,25 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         while self.jobs.has_job(0) {
             let rows = SharedRows { address: self.jobs.tile_address(), first: arch::opaque(self.first_row) };
             let mut fragment = Fragment::<C>::new(self.params, rows, is_plain);
-            self.consumer(&mut fragment).store(self.params, &fragment);
+            let gradients = self.stream(&mut fragment);
+            gradients.store(self.params, &fragment, self.params.heads * self.jobs.job().blocks.count());
             self.jobs.advance();
         }
     }
 
     /// Streams the blocks of the current tile, last first, for one head after another.
     #[inline(always)]
-    unsafe fn consumer(&mut self, fragment: &mut Fragment<C>) -> Gradients<C> {
+    unsafe fn stream(&mut self, fragment: &mut Fragment<C>) -> Gradients<C> {
         let (blocks, heads, group) = (self.jobs.job().blocks, self.params.heads, self.group);
-        let is_last = |head: u32, block: u32| (block == blocks.start) & (head + 1 == heads);
-        let (mut head, mut block, mut gradients) = (0, blocks.end - 1, Gradients::<C>::zero());
+        let is_last = |head: u32, block: u32| blocks.is_last(block) & (head + 1 == heads);
+        let (mut head, mut block, mut gradients) = (0, blocks.first(), Gradients::<C>::zero());
 
         let (own, stage) = (self.own.wait(), self.streamed.wait());
         let products = group.ping_pong(|| (start_product::<C>(0, own, stage), start_second_product::<C>(own, stage)));
-        let mut weights = self.weigh(fragment, products, (stage, head, block), is_last(head, block));
+        let mut weights = self.weigh(fragment, &mut gradients, products, (stage, head, block), is_last(head, block));
+        let mut added = 0;
         while !is_last(head, block) {
-            (head, block) = if block == blocks.start { (head + 1, blocks.end - 1) } else { (head, block - 1) };
+            (head, block) = blocks.after_in_heads((head, block));
             let (stage, products);
             (gradients, stage, products) = group.ping_pong(|| {
                 let sum = self.start_sum(gradients, &weights);
@@ -69,7 +71,11 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 self.streamed.release_by_lane();
                 (sum, stage, (first, start_second_product::<C>(own, stage)))
             });
-            weights = self.weigh(fragment, products, (stage, head, block), is_last(head, block));
+            weights = self.weigh(fragment, &mut gradients, products, (stage, head, block), is_last(head, block));
+            added += 1;
+            if Gradients::<C>::is_due(added) {
+                gradients.flush(self.params, fragment, added);
+            }
         }
         let gradients = group.ping_pong(|| self.start_sum(gradients, &weights)).wait::<0>();
         self.streamed.release_by_lane();
@@ -81,6 +87,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     unsafe fn weigh(
         &mut self,
         fragment: &mut Fragment<C>,
+        gradients: &mut Gradients<C>,
         (dots, dp): Products<C>,
         (stage, head, block): (u32, u32, u32),
         is_last: bool,
@@ -90,7 +97,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         fragment.begin(&mut p, block);
         let dp = dp.map_or(Scores::<C>::zero(), |dp| dp.wait::<0>());
         self.own.release_if(is_last);
-        fragment.differentiate(p, dp, block)
+        fragment.differentiate(p, dp, block, &mut gradients.0[0])
     }
 
     /// Starts adding the oldest streamed block to the gradients.

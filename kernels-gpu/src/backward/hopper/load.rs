@@ -39,7 +39,7 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
         // Past the tensor's own end, TMA writes zeros.
         let is_followed = any((first + length != params.schedule.seqlen_k) | (length == 0));
         for head in 0..params.heads {
-            for block in job.blocks.clone().rev() {
+            for block in job.blocks.iter() {
                 let (stage, rows) = (stages.acquire(), length - block * C::Block::N as u32);
                 if head + 1 == params.heads {
                     job.request_next_at(block);
@@ -77,7 +77,7 @@ pub unsafe fn stats<C: Config>(params: &Params) {
     let (mut jobs, mut stages) = (Receiver::new(Layout::<C>::jobs()), Producer::new(Layout::<C>::streamed()));
     while C::PASS.is_over_keys() && jobs.has_job(0) {
         for head in 0..params.heads {
-            for block in jobs.job().blocks.rev() {
+            for block in jobs.job().blocks.iter() {
                 let (stage, tile) = (stages.acquire(), WorkTile::load(uniform(jobs.tile_address())).0);
                 let (stats, first) =
                     (Layout::<C>::streamed_tiles(stage.address).1, block * C::Block::N as u32 + lane());
@@ -112,7 +112,7 @@ pub unsafe fn own<C: Config>(params: &Params, address: u64) {
             for i in 0..2 * panels {
                 let (tensor, panel) = (i / panels, i % panels);
                 let (map, at) =
-                    locate(address, 2 + tensor, panel, streamed_corner::<C>(params, &tile, 0, blocks.end - 1));
+                    locate(address, 2 + tensor, panel, streamed_corner::<C>(params, &tile, 0, blocks.first()));
                 arch::tma_prefetch(map, at);
                 for group in 0..if tensor < C::PASS.stationary_tensors() { GROUPS } else { 0 } {
                     let (map, at) = locate(address, tensor, panel, corner(group));

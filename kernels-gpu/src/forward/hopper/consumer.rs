@@ -1,24 +1,27 @@
-//! The main loop of a warpgroup.
+//! The main loop of a consumer warpgroup.
 //!
-//! Each turn on the tensor cores starts two products: the scores of one block of keys, and the weighted values of the
-//! block before it. The softmax of the first runs while the second does, and then during the other warpgroups' turns.
-//! The same pairing carries across tiles, so one tile is stored while the next one's scores are computed.
+//! Each turn on the tensor cores starts two products: Q K^T for one block of keys, and P V for the block before it. The
+//! softmax of the first runs while the second does, and then during the other warpgroups' turns. The same pairing
+//! carries across tiles, so one tile is stored while the next one's scores are computed.
 
 use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
+use crate::arch;
 use crate::config::{Config, RowSum};
-use crate::forward::{epilogue::epilogue, fallback::fallback, kept};
-use crate::mask::Mask;
+use crate::forward::fallback::{Suspects, fallback};
+use crate::forward::{dropout_mask, epilogue::epilogue, output_rows, to_scores};
+use crate::mask::{KeyBlocks, Mask};
 use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
 use crate::score::ScoreMod;
-use crate::softmax::{Output, Rescale, SecondLevel, Softmax};
-use crate::tile::{Accumulator, Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup, uniform};
+use crate::softmax::{Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
+use crate::tile::{Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup};
 use crate::work::SharedRows;
 use core::marker::PhantomData;
-use core::ops::Range;
 
-type Scores<C> = Accumulator<<C as Config>::Keys>;
-type Weights<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
+type P<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
+
+/// A row max from a sequence's last few keys says little about the others, so the block after them is checked too.
+const FEW_KEYS: u32 = 16;
 
 /// A warpgroup's queries: their stage, and this warp's rows if the variant holds them in registers.
 struct Queries<C: Config> {
@@ -26,22 +29,33 @@ struct Queries<C: Config> {
     held: Operand<C::Element, C::HeadDim>,
 }
 
-/// A tile after some blocks of keys. It lacks the product of the last one's weights with their values.
+/// A tile after some blocks of keys. Its output lacks the last one's P V.
 struct Progress<C: Config> {
     softmax: Softmax<C>,
-    weights: Weights<C>,
+    speculation: Speculation,
+    p: P<C>,
     output: Output<C>,
 }
 
 /// What all of a tile's steps share.
 struct Task<'a, C: Config> {
     q: &'a Queries<C>,
-    blocks: Range<u32>,
+    blocks: KeyBlocks,
     mask: Mask,
     score_mod: ScoreMod,
 }
 
-/// One thread of an attending warpgroup. The whole warpgroup calls each method together, converged, under the
+impl<C: Config> Task<'_, C> {
+    /// The first block after this one on which the warp cannot speculate, or -1.
+    #[inline]
+    unsafe fn next_required_check(&self, softmax: &Softmax<C>, block: u32) -> i32 {
+        let partial = self.mask.next_partial::<C::Keys>(self.blocks.after(block.max(1)));
+        let by_place = partial.max(SecondLevel::<C>::next_due(block));
+        if self.score_mod.is_active() | softmax.has_base() { block as i32 } else { by_place }
+    }
+}
+
+/// One thread of a consumer warpgroup. The whole warpgroup calls each method together, converged, under the
 /// kernel's contract.
 pub struct ConsumerWarpgroup<'a, C> {
     params: &'a Forward,
@@ -62,121 +76,117 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         Self { params, group, first_row, jobs: Receiver::new(layout.jobs()), q, k, v, config: PhantomData }
     }
 
-    /// Works through the block's tiles.
+    /// Works through the CTA's tiles.
     #[inline]
     pub unsafe fn run(mut self) {
         while self.jobs.has_job(0) {
-            let rejected = self.attend_until_rejected();
-            fallback::<C>(self.params, self.rows(), rejected);
+            let suspects = self.attend_tiles();
+            fallback::<C>(self.params, self.rows(), suspects);
             self.jobs.advance();
         }
     }
 
-    /// Attends tile after tile, and stops at the last one or at one with rejected rows. Leaving the pipeline frees the
-    /// registers that doing them again takes.
+    /// Attends tile after tile, and stops at the last one or at one with suspect rows. Leaving the pipeline frees the
+    /// registers that the fallback takes.
     #[inline]
-    unsafe fn attend_until_rejected(&mut self) -> [bool; 2] {
+    unsafe fn attend_tiles(&mut self) -> Suspects {
         let mut q = self.queries(self.q.wait());
         let mut scores = self.start_scores(&q, self.k.wait()).wait::<0>();
         loop {
-            let Progress { softmax, weights, output } = self.attend(&q, scores);
+            let Progress { softmax, p, output, .. } = self.attend(&q, scores);
 
             // After the last tile the scores are of stale stages, and dropped: ptxas serialises a conditional wgmma.
             let more = self.jobs.has_job(1);
             q = self.queries(self.q.wait_if(more));
             let k = self.k.wait_if(more);
-            let (output, next) =
-                self.group.ping_pong(|| (self.start_values(output, &weights), self.start_scores(&q, k)));
+            let (output, next) = self.group.ping_pong(|| (self.start_values(output, &p), self.start_scores(&q, k)));
             let mut output = output.wait::<1>();
             self.v.release();
-            if C::IS_FP8 && SecondLevel::<C>::is_used(self.jobs.job().blocks) {
-                Layout::<C>::second_level().repay(&mut output, &softmax);
+            let blocks = self.jobs.job().blocks;
+            if SecondLevel::<C>::has_flushed(blocks, blocks.last()) {
+                Layout::<C>::second_level().merge(&mut output, &softmax, output_rows(self.params, self.rows()));
             }
 
-            let rejected = epilogue(self.params, &self.rows().load(), &softmax, &output);
-            let stop = self.group.any(rejected[0] | rejected[1] | !more);
+            let suspects = epilogue(self.params, &self.rows().load(), &softmax, &output);
+            let stop = self.group.any(suspects.exist() | !more);
             scores = next.wait::<0>();
             if stop {
-                return rejected;
+                return suspects;
             }
             self.jobs.advance();
         }
     }
 
-    /// Runs the current tile over its keys, given the scores of the first block that it visits.
+    /// Runs the current tile over its keys, given the dot products with the first block that it visits.
     #[inline]
     unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> Progress<C> {
         let Job { tile, blocks } = self.jobs.job();
-        let (score_mod, mask) =
-            (self.params.score_mod_of::<C::Element>(&tile), Mask::new(&self.params.window, self.rows()));
-        let (mut softmax, mut block) = (Softmax::<C>::new(), blocks.end - 1);
+        let mask = Mask::new(&self.params.window, self.rows());
+        let task = &Task { q, blocks, mask, score_mod: self.params.score_mod_of::<C::Element>(&tile) };
+        let (mut softmax, mut block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
 
         self.k.release();
-        self.q.release_if(C::VARIANT.holds_queries || block == blocks.start);
-        softmax.follow(&mut scores, block * C::Keys::N as u32, &mask, &score_mod, false);
-        softmax.weigh(&mut scores, &score_mod, kept::<C, C::Keys>(self.params, mask.rows, block * C::Keys::N as u32));
-        let mut progress = Progress { weights: softmax.narrow(&scores), softmax, output: Output::zero() };
+        self.q.release_if(C::VARIANT.holds_queries || blocks.is_last(block));
+        to_scores::<C>(&mut scores, block, &mask, &task.score_mod);
+        softmax.update_max(&mut scores, mask.exists, false);
+        let p = softmax.probabilities(scores, dropout_mask::<C, C::Keys>(self.params, mask.rows, block));
+        let has_few_keys = tile.sequence.keys <= block * C::Keys::N as u32 + FEW_KEYS;
+        let speculation =
+            Speculation::until(if has_few_keys { block as i32 } else { task.next_required_check(&softmax, block) });
 
-        let (task, plain) = (&Task { q, blocks, mask, score_mod }, self.plain_blocks(&score_mod));
-        while block > task.blocks.start {
-            if C::VARIANT.has_plain_loop && block <= plain.end {
-                let lowest = plain.start.max(task.blocks.start + 1).max(SecondLevel::<C>::stretch_of(block));
-                while block > lowest {
-                    block -= 1;
-                    progress = self.step::<true>(task, progress, block);
-                }
-            }
-            block -= 1;
-            progress = self.step::<false>(task, progress, block);
+        let mut progress = Progress { p: softmax.accept(p), softmax, speculation, output: Output::zero() };
+        while !blocks.is_last(block) {
+            block = blocks.after(block);
+            progress = self.step(task, progress, block);
         }
         progress
     }
 
-    /// Takes one turn, and weighs a block. A `PLAIN` one is among [`Self::plain_blocks`], and neither ends the tile nor starts a stretch.
+    /// Takes one turn on the tensor cores, and turns a block's scores into its P.
     #[inline(always)]
-    unsafe fn step<const PLAIN: bool>(&mut self, task: &Task<C>, progress: Progress<C>, block: u32) -> Progress<C> {
-        let (Progress { mut softmax, weights, output }, Task { q, blocks, mask, score_mod }) = (progress, task);
-        let (k, start) = (self.k.wait(), block * C::Keys::N as u32);
-        let (scores, sum) = self.group.ping_pong(|| (self.start_scores(q, k), self.start_values(output, &weights)));
+    unsafe fn step(&mut self, task: &Task<C>, progress: Progress<C>, block: u32) -> Progress<C> {
+        let (Progress { mut softmax, mut speculation, p, output }, Task { q, blocks, mask, score_mod }) =
+            (progress, task);
+        let k = self.k.wait();
+        let (scores, output) = self.group.ping_pong(|| (self.start_scores(q, k), self.start_values(output, &p)));
 
         let mut scores = scores.wait::<1>();
         self.k.release();
-        if !PLAIN && !C::VARIANT.holds_queries {
-            self.q.release_if(block == blocks.start);
+        if !C::VARIANT.holds_queries {
+            self.q.release_if(blocks.is_last(block));
         }
-        let settles = !PLAIN && SecondLevel::<C>::is_due(block);
-        let mut rescale =
-            if PLAIN { Rescale::NONE } else { softmax.follow(&mut scores, start, mask, score_mod, settles) };
-        // Always true, but ptxas cannot tell. Without this branch, or the one in `trail`, it moves the
-        // exponentials below the next wait.
-        if Softmax::<C>::TRAILS || self.params.box_keys > 0 {
-            softmax.weigh(&mut scores, score_mod, kept::<C, C::Keys>(self.params, mask.rows, start));
-            rescale = softmax.trail(&mut scores, rescale);
+        let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block);
+        let mut rescale = Rescale::NONE;
+        if is_checked {
+            to_scores::<C>(&mut scores, block, mask, score_mod);
+            rescale = softmax.update_max(&mut scores, mask.exists, C::IS_FP8 && SecondLevel::<C>::is_due(block));
         }
+        let dropout = dropout_mask::<C, C::Keys>(self.params, mask.rows, block);
+        let started = softmax.start_probabilities(scores, dropout);
+        arch::scheduling_fence(self.params.zero);
 
-        let mut output = sum.wait::<0>();
+        let mut output = output.wait::<0>();
         self.v.release();
-        let weights = softmax.narrow_and_trail(scores, &mut output);
-        output.correct(rescale);
-        if settles {
-            Layout::<C>::second_level().settle(
-                &mut output,
-                &mut softmax,
-                SecondLevel::<C>::is_used(block + 1..blocks.end),
-            );
+        if Softmax::<C>::SPECULATES {
+            arch::scheduling_fence(self.params.zero);
         }
-        Progress { softmax, weights, output }
-    }
-
-    /// The blocks in which no warp of the group masks or alters a score.
-    #[inline]
-    unsafe fn plain_blocks(&self, score_mod: &ScoreMod) -> Range<u32> {
-        if !C::VARIANT.has_plain_loop {
-            return 0..0;
+        let mut p = softmax.finish_probabilities(started);
+        if is_checked | (Softmax::<C>::SPECULATES && Speculation::has_failed(&p)) {
+            if !is_checked {
+                rescale = softmax.update_max(&mut scores, mask.exists, false);
+                p = softmax.probabilities(scores, dropout);
+            }
+            output.rescale(rescale);
+            if SecondLevel::<C>::is_due(block) {
+                let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.job().blocks, block + 1);
+                let rows = output_rows(self.params, mask.rows);
+                Layout::<C>::second_level().flush(&mut output, &mut softmax, rows, has_flushed);
+            }
+            if Softmax::<C>::SPECULATES {
+                speculation.plan(block, rescale.is_needed(), task.next_required_check(&softmax, block));
+            }
         }
-        let rows = SharedRows { first: self.first_row / 64 * 64, ..self.rows() }.load();
-        let inner = self.params.window.inner_blocks(&rows, 64, C::Keys::N as u32);
-        uniform(inner.start)..uniform(if score_mod.is_active() { 0 } else { inner.end })
+        Progress { p: softmax.accept(p), softmax, speculation, output }
     }
 
     #[inline]
@@ -200,14 +210,14 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     }
 
     #[inline]
-    unsafe fn start_values(&self, mut output: Output<C>, weights: &Weights<C>) -> InFlight<Output<C>> {
+    unsafe fn start_values(&self, mut output: Output<C>, p: &P<C>) -> InFlight<Output<C>> {
         let stage = self.v.wait();
         output.pin();
         InFlight::start(output, |output| {
             if C::IS_FP8 {
-                add_values(output, weights, Transposed(Layout::<C>::transposed(stage)));
+                add_values(output, p, Transposed(Layout::<C>::transposed(stage)));
             } else {
-                add_values(output, weights, ValueTile::<C>::at(stage));
+                add_values(output, p, ValueTile::<C>::at(stage));
             }
         })
     }
@@ -218,22 +228,22 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     }
 }
 
-/// The wgmmas that add a block's weighted values, and its weights where the tensor cores sum those.
+/// The wgmmas that add a block's P V, and the rows of P where the tensor cores sum those.
 ///
 /// # Safety
 /// It is called under the contract of [`InFlight::start`], from its `issue`.
 #[inline]
 unsafe fn add_values<C: Config>(
     Output { values, sums }: &mut Output<C>,
-    weights: &Weights<C>,
+    p: &P<C>,
     v: impl Right<C::Element, C::Keys, C::ValueDim>,
 ) {
     match C::VARIANT.row_sum {
-        RowSum::Vector | RowSum::Rounded => values.add_product(weights, v),
-        RowSum::Widened => values.add_widened_product(sums, weights, v),
+        RowSum::Vector | RowSum::Rounded => values.add_product(p, v),
+        RowSum::Widened => values.add_widened_product(sums, p, v),
         RowSum::Product => {
-            values.add_product(weights, v);
-            sums.add_row_sums(weights, Layout::<C>::ones());
+            values.add_product(p, v);
+            sums.add_row_sums(p, Layout::<C>::ones());
         }
     }
 }

@@ -19,7 +19,7 @@ type OnesPanel<C> = Shared<<C as Config>::Element, <C as Config>::Keys, N<64>>;
 /// The ones for a product of their own, or after each panel of transposed values.
 type OnesTile<C> = Shared<<C as Config>::Element, N<8>, N<64>>;
 
-/// The rings of a block: keys, values, each warpgroup's queries, and the tiles to work on. In e4m3 also the [`SecondLevel`].
+/// The rings of a block: keys, values, each warpgroup's queries, and the tiles to work on. Also the [`SecondLevel`].
 pub struct Layout<C> {
     base: u32,
     config: PhantomData<C>,

@@ -17,7 +17,7 @@ pub unsafe fn keys<C: Config>(params: &Forward, address: u64, layout: &Layout<C>
     let (mut jobs, mut stages) = (Receiver::new(layout.jobs()), Producer::new(layout.keys()));
     while jobs.has_job(0) {
         let job = jobs.job();
-        for block in job.blocks.clone().rev() {
+        for block in job.blocks.iter() {
             let boxes = Boxes::of::<C::Keys>(params, &job.tile, block);
             let stage = stages.acquire();
             job.request_next_at(block);
@@ -37,7 +37,7 @@ pub unsafe fn values<C: Config>(params: &Forward, address: u64, layout: &Layout<
         let (first_key, keys) = (tile.sequence.first_key, uniform(tile.sequence.keys));
         // Past the tensor's own end, TMA writes zeros.
         let is_followed = any((first_key + keys != params.schedule.seqlen_k) | (keys == 0));
-        for block in blocks.rev() {
+        for block in blocks.iter() {
             let boxes = Boxes::of::<C::Keys>(params, &tile, block);
             let (stage, rows) = (stages.acquire(), keys - block * C::Keys::N as u32);
             let copy = |stage| boxes.copy(map, stage, ValueTile::<C>::at);
@@ -57,7 +57,7 @@ pub unsafe fn transposed_values<C: Config>(params: &Forward, address: u64, layou
     let (mut jobs, mut stages) = (Receiver::new(layout.jobs()), Producer::new(layout.values()));
     while jobs.has_job(0) {
         let Job { tile, blocks } = jobs.job();
-        for block in blocks.rev() {
+        for block in blocks.iter() {
             let stage = stages.acquire();
             if arch::elect_one() {
                 stage.expect(TransposedTile::<C>::BYTES);
@@ -100,13 +100,13 @@ pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout
                     arch::tma_prefetch(map, corner(i / QueryTile::<C>::PANELS, i % QueryTile::<C>::PANELS));
                 }
             }
-            let boxes = Boxes::of::<C::Keys>(params, &tile, blocks.end - 1);
+            let boxes = Boxes::of::<C::Keys>(params, &tile, blocks.first());
             boxes.prefetch::<C::Element, C::Keys, C::HeadDim>(address + offset_of!(Maps, k) as u64);
             let values = address + offset_of!(Maps, v) as u64;
             if !C::IS_FP8 {
                 boxes.prefetch::<C::Element, C::Keys, C::ValueDim>(values);
             } else if arch::elect_one() {
-                for_each_transposed::<C>(params, &tile, blocks.end - 1, |at, _| arch::tma_prefetch(values, at));
+                for_each_transposed::<C>(params, &tile, blocks.first(), |at, _| arch::tma_prefetch(values, at));
             }
         }
         is_ahead = C::VARIANT.query_stages == 1 || params.schedule.counter != 0;

@@ -1,0 +1,118 @@
+//! What becomes of a row whose output is not finite although its P is, or that a group maximum has made inaccurate.
+//!
+//! If the row sees a NaN or an infinity among the values, its result is right as it is. Otherwise it has met one behind
+//! the mask, where a P of 0 does not cancel it, or values so large that their sum overflowed. One warp then computes it
+//! again straight from global memory, which needs nothing from any kernel's pipeline.
+
+mod non_finite;
+mod products;
+
+use super::{Wide, dropout_mask, epilogue::store_lse, output_scale, pack};
+use crate::arch;
+use crate::config::{Config, MaxPolicy};
+use crate::mask::Mask;
+use crate::params::Forward;
+use crate::softmax::{OnlineSoftmax, RowResult};
+use crate::tile::{Extent, any, column};
+use crate::work::{Rows, SharedRows};
+use products::{Columns, Keys, Output};
+
+/// The rows that the epilogue has stored but cannot vouch for: two bits for each of this lane's fragments.
+#[derive(Clone, Copy)]
+pub struct Suspects(u32);
+
+impl Suspects {
+    pub const NONE: Self = Self(0);
+
+    #[inline]
+    pub fn new(rows: [bool; 2]) -> Self {
+        Self(rows[0] as u32 | (rows[1] as u32) << 1)
+    }
+
+    /// These, and those of the `index`th fragment.
+    #[inline]
+    pub fn with_fragment(self, index: usize, suspects: Self) -> Self {
+        Self(self.0 | suspects.0 << (2 * index))
+    }
+
+    #[inline]
+    pub fn without_first_fragment(self) -> Self {
+        Self(arch::opaque(self.0 >> 2))
+    }
+
+    /// Whether this lane has any.
+    #[inline]
+    pub fn exist(self) -> bool {
+        self.0 != 0
+    }
+}
+
+/// Mends the first fragment of the `suspects`.
+///
+/// # Safety
+/// The warp is converged and has stored the rows, and `params` describes the tensors that they are in.
+#[inline]
+pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, suspects: Suspects) {
+    let mut wanted = [suspects.0 & 1 != 0, suspects.0 & 2 != 0];
+    if !any(wanted[0] | wanted[1]) {
+        return;
+    }
+    arch::sync_warp();
+    let (mask, rows) = (Mask::new(&params.window, shared_rows), &shared_rows.load());
+    let mut columns = [0, params.value_dim - 1];
+    if !matches!(C::VARIANT.max, MaxPolicy::Group) {
+        columns = non_finite::columns_of_output::<C>(params, rows, wanted);
+        wanted = non_finite::unexplained_rows::<C::Element>(params, rows, &mask, columns[0], wanted);
+    }
+    arch::atomic_add(params.redone, wanted[0] as u32 + wanted[1] as u32, (params.redone != 0) & (column() == 0));
+    let mut first_column = columns[0] / Columns::N as u32 * Columns::N as u32;
+    while any((first_column <= columns[1]) & (wanted[0] | wanted[1])) {
+        let (output, results) = attend::<C>(params, rows, &mask, first_column);
+        store::<C>(params, rows, (&output, results), first_column, wanted);
+        first_column += Columns::N as u32;
+    }
+}
+
+/// The output in some columns, before it is normalised.
+#[inline]
+unsafe fn attend<C: Config>(params: &Forward, rows: &Rows, mask: &Mask, first_column: u32) -> (Output, [RowResult; 2]) {
+    let (mut output, mut softmax) = (Output::zero(), OnlineSoftmax::new());
+    let score_mod = &params.score_mod_of::<C::Element>(&rows.tile);
+    let mut block = mask.union.first as u32 / Keys::N as u32;
+    while (block * Keys::N as u32) as i32 <= mask.union.last {
+        let start = block * Keys::N as u32;
+        let mut scores = products::dot_products::<C::Element>(params, rows, start);
+        score_mod.apply::<_, true>(&mut scores, mask.rows, start);
+        mask.apply(&mut scores, start, f32::NEG_INFINITY);
+        let (p, factors) = softmax.update(scores, score_mod, dropout_mask::<C, Keys>(params, mask.rows, block));
+        let product = products::times_values::<C::Element>(params, rows, mask, [start, first_column], &p);
+        (0..Columns::N / 8).for_each(|j| output.scale_and_add(j, factors, product.fragments()[j]));
+        block += 1;
+    }
+    let (stats, is_masked) = (softmax.maxes_and_sums(), params.window.fully_masked_rows(rows));
+    let mut results = [0, 1].map(|row| stats[row].result::<Wide<C>>(score_mod).unless_masked(is_masked[row]));
+    RowResult::add_sinks(&mut results, score_mod, rows);
+    (output, results)
+}
+
+#[inline]
+unsafe fn store<C: Config>(
+    params: &Forward,
+    rows: &Rows,
+    (output, results): (&Output, [RowResult; 2]),
+    first_column: u32,
+    wanted: [bool; 2],
+) {
+    let (queries, scale) = (rows.mine(), output_scale::<C>(params, &rows.tile));
+    for row in 0..2 {
+        let out = rows.tile.query_address(&params.out, queries[row]);
+        for half in 0..2 {
+            let entry = |j: usize| output.fragments()[j][2 * row + half] * (results[row].normaliser * scale);
+            let words = core::array::from_fn(|i| pack::<C>(params, entry(2 * i), entry(2 * i + 1)));
+            let words = if params.window.fully_masked_rows(rows)[row] { [0; 4] } else { words };
+            let at = first_column + 8 * (column() + half as u32);
+            arch::store_global_x4(out + 2 * at as u64, words, wanted[row] & (at < params.value_dim));
+        }
+        store_lse(params, rows, queries[row], results[row].lse, wanted[row]);
+    }
+}

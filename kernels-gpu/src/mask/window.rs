@@ -1,0 +1,62 @@
+//! The sliding window, of which a causal mask is a special case.
+
+use super::KeyBlocks;
+use crate::work::{Rows, WorkTile};
+
+/// A query at position `p` sees the keys `p - left ..= p + right`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    pub left: i32,
+    pub right: i32,
+}
+
+/// The keys `first..=last`; none if `first > last`.
+#[derive(Clone, Copy)]
+pub(crate) struct KeyRange {
+    pub first: i32,
+    pub last: i32,
+}
+
+impl Window {
+    /// A bound that no sequence reaches, and that overflows no position.
+    pub const OPEN: i32 = 1 << 30;
+
+    /// The keys that a token of the tile's sequence sees.
+    #[inline]
+    pub(crate) fn key_range(&self, tile: &WorkTile, token: u32) -> KeyRange {
+        let position = tile.position(token);
+        KeyRange {
+            first: (position - self.left).max(0),
+            last: (position + self.right).min(tile.sequence.keys as i32 - 1),
+        }
+    }
+
+    /// What this lane's two rows see.
+    #[inline]
+    pub(crate) fn key_ranges(&self, rows: &Rows) -> [KeyRange; 2] {
+        rows.mine().map(|query| self.key_range(&rows.tile, query.token))
+    }
+
+    /// Whether a token sees no key. Its output and gradients are then 0 and its LSE is -inf, whatever the tensors hold.
+    #[inline]
+    pub(crate) fn is_fully_masked(&self, tile: &WorkTile, token: u32) -> bool {
+        let KeyRange { first, last } = self.key_range(tile, token);
+        first > last
+    }
+
+    /// [`Self::is_fully_masked`] for this lane's two rows.
+    #[inline]
+    pub(crate) fn fully_masked_rows(&self, rows: &Rows) -> [bool; 2] {
+        rows.mine().map(|query| self.is_fully_masked(&rows.tile, query.token))
+    }
+
+    /// The blocks of `size` keys that `tokens` tokens from the tile's first one see. A tile that sees nothing gets one
+    /// masked block, so that no pipeline has an empty case.
+    #[inline]
+    pub(crate) fn blocks(&self, tile: &WorkTile, tokens: u32, size: u32) -> KeyBlocks {
+        let last_token = (tile.token + tokens).min(tile.sequence.queries).saturating_sub(1);
+        let highest = self.key_range(tile, last_token).last.max(0) as u32 / size;
+        KeyBlocks::from_words([(self.key_range(tile, tile.token).first as u32 / size).min(highest), highest + 1])
+    }
+}

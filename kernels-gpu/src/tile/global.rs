@@ -1,0 +1,109 @@
+//! A fragment's rows in global memory, in 16 bits.
+
+use super::{Accumulator, Bf16, Element, Extent, Operand, column, lane};
+use crate::arch;
+
+/// The most terms that a 16-bit product's accumulator takes before it is flushed. The tensor cores cut each term off
+/// toward zero, which over so many costs about 2^-12 of the sum.
+pub const FLUSH_INTERVAL: usize = 1 << 15;
+
+/// This lane's two rows. Lanes exchange words so that each moves 16 adjacent bytes.
+///
+/// Every method needs a converged warp, a width that is a multiple of 32, and wanted rows that are aligned to 16 bytes,
+/// writable and used by no other warp.
+#[derive(Clone, Copy)]
+pub struct GlobalRows {
+    pub addresses: [u64; 2],
+    /// Other rows are neither read nor written.
+    pub wanted: [bool; 2],
+    /// Likewise the columns from this one on.
+    pub columns: u32,
+}
+
+impl GlobalRows {
+    #[inline]
+    pub fn only_if(self, wanted: [bool; 2]) -> Self {
+        Self { wanted: [0, 1].map(|row| self.wanted[row] & wanted[row]), ..self }
+    }
+
+    /// # Safety
+    /// See the type.
+    #[inline]
+    pub unsafe fn store<E: Element, W: Extent>(&self, numbers: &Operand<E, W>) {
+        for quartet in 0..W::N / 32 {
+            for row in 0..2 {
+                self.store_words(quartet, row, core::array::from_fn(|j| numbers.pairs()[4 * quartet + j][row]));
+            }
+        }
+    }
+
+    /// Stores `sums` in bf16, and leaves in them what that rounding misses.
+    ///
+    /// # Safety
+    /// See the type.
+    #[inline]
+    pub unsafe fn take_from<W: Extent>(&self, sums: &mut Accumulator<W>) {
+        for quartet in 0..W::N / 32 {
+            for row in 0..2 {
+                let words = core::array::from_fn(|j| {
+                    let entries = &mut sums.fragments_mut()[4 * quartet + j][2 * row..][..2];
+                    let word = if self.wanted[row] { Bf16::pack(entries[0], entries[1]) } else { 0 };
+                    (0..2).for_each(|i| entries[i] -= Bf16::unpack(word)[i]);
+                    word
+                });
+                self.store_words(quartet, row, words);
+            }
+        }
+    }
+
+    /// Adds to `sums` what [`Self::take_from`] has stored, times a factor for each row.
+    ///
+    /// # Safety
+    /// See the type.
+    #[inline]
+    pub unsafe fn add_to<W: Extent>(&self, sums: &mut Accumulator<W>, factors: [f32; 2]) {
+        for quartet in 0..W::N / 32 {
+            // The branch also keeps ptxas from starting more loads than there are registers for.
+            if 32 * quartet as u32 >= self.columns {
+                break;
+            }
+            for row in 0..2 {
+                let (address, wanted) = self.place(quartet, row);
+                let words = transpose_in_row(arch::load_global_x4(address, wanted));
+                for (j, i) in (0..8).map(|index| (index / 2, index % 2)) {
+                    let entry = &mut sums.fragments_mut()[4 * quartet + j][2 * row + i];
+                    *entry = arch::fma(Bf16::unpack(words[j])[i], factors[row], *entry);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn store_words(&self, quartet: usize, row: usize, words: [u32; 4]) {
+        let (address, wanted) = self.place(quartet, row);
+        arch::store_global_x4(address, transpose_in_row(words), wanted);
+    }
+
+    /// This lane's 16 bytes among a row's `quartet`th 32 columns, and whether they are wanted.
+    #[inline]
+    fn place(&self, quartet: usize, row: usize) -> (u64, bool) {
+        let first = 32 * quartet as u32 + 4 * column();
+        (self.addresses[row] + 2 * first as u64, self.wanted[row] & (first < self.columns))
+    }
+}
+
+/// Word `j` of a row's lane `t` becomes word `t` of its lane `j`.
+///
+/// # Safety
+/// The warp is converged.
+#[inline]
+unsafe fn transpose_in_row(mut words: [u32; 4]) -> [u32; 4] {
+    for (low, high) in [(0, 1), (2, 3), (0, 2), (1, 3)] {
+        let distance = (high - low) as u32;
+        let (a, b, upper) = (words[low], words[high], lane() & distance != 0);
+        let received = arch::shuffle_xor(if upper { a } else { b }, distance);
+        words[low] = if upper { received } else { a };
+        words[high] = if upper { b } else { received };
+    }
+    words
+}
