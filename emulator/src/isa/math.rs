@@ -46,6 +46,12 @@ pub fn min_nan(a: f32, b: f32) -> f32 {
     if a.is_nan() || b.is_nan() { NAN } else { -max_nan(-a, -b) }
 }
 
+/// `max.u16x2`.
+#[inline]
+pub fn max_u16x2(a: u32, b: u32) -> u32 {
+    (a & 0xffff).max(b & 0xffff) | (a & !0xffff).max(b & !0xffff)
+}
+
 /// `ex2.approx.ftz.f32`.
 #[inline]
 pub fn exp2(x: f32) -> f32 {
@@ -162,6 +168,11 @@ mod tests {
     fn fma_bf16_breaks_a_tie_by_the_smallest_addend() {
         let (a, tiny) = (pack_bf16(1.0625, 1.0625), 2f32.powi(-100));
         assert_eq!(fma_bf16(a, a, pack_bf16(tiny, -tiny)), pack_bf16(1.125 + 1.0 / 128.0, 1.125));
+    }
+
+    #[test]
+    fn max_u16x2_compares_each_half_without_a_sign() {
+        assert_eq!(max_u16x2(0x8000_0001, 0x7fff_ffff), 0x8000_ffff);
     }
 
     #[test]
