@@ -7,6 +7,21 @@ use ferroflash_emulator::{Fault, Launch, isa, launch};
 
 const STEPS: u32 = 2000;
 
+const SHARED_BYTES: u32 = 16 * 1024;
+
+/// Fills shared memory with finite numbers of either sign, since NaNs take a slower path.
+fn fill() {
+    for word in (isa::thread_idx()..SHARED_BYTES / 4).step_by(128) {
+        isa::store_shared(
+            isa::shared_base() + 4 * word,
+            word.wrapping_mul(0x9e37_79b9) & 0x87ff_87ff | 0x3800_3800,
+            true,
+        );
+    }
+    isa::fence_async_proxy();
+    isa::sync_threads();
+}
+
 /// A 64 x 128 x 16 product for each step.
 fn wgmma(format: isa::Format) {
     let (mut d, operand) = ([[0.0; 4]; 16], u64::from(isa::shared_base() >> 4) | 64 << 32 | 1 << 62);
@@ -33,12 +48,16 @@ fn mma(format: isa::Format) {
 }
 
 fn main() -> Result<(), Fault> {
-    let shape = Launch { threads: 128, shared_bytes: 16 * 1024, ..Launch::default() };
+    let shape = Launch { threads: 128, shared_bytes: SHARED_BYTES, ..Launch::default() };
     for (name, kernel) in [("wgmma", wgmma as fn(_)), ("mma.sync", mma)] {
         for format in [isa::Format::F16, isa::Format::Bf16] {
             let start = Instant::now();
+            let body = || {
+                fill();
+                kernel(format);
+            };
             // SAFETY: the launch has no global memory.
-            unsafe { launch(&shape, &|| kernel(format)) }?;
+            unsafe { launch(&shape, &body) }?;
             let flops = f64::from(STEPS * 2 * 64 * 128 * 16);
             println!("{name} {format:?}: {:.1} GFLOP/s", flops / start.elapsed().as_secs_f64() / 1e9);
         }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::fault::require;
 use crate::isa::{Barrier, CopyQueue, Mbarrier, Warpgroup};
-use crate::matrix::Tile;
+use crate::matrix::{Left, Right, Tile};
 use crate::order::{Agent, Agents, Clock, Stamp};
 use crate::shared::{Access, Shared};
 use crate::{Launch, Region};
@@ -58,7 +58,7 @@ pub(crate) struct Warp {
     /// What each lane brings to a collective, and takes from it. The results stand until all lanes reach the next one.
     pub inputs: [[u32; 6]; 32],
     pub outputs: [[u32; 32]; 4],
-    pub product: Tile,
+    pub sums: Tile,
     /// Whether `wgmma.fence` has run since the last `wgmma.wait_group`.
     pub wgmma_fenced: bool,
     /// How many wgmma groups the warp has committed, and how many it has waited for.
@@ -90,6 +90,9 @@ pub(crate) struct Block {
     /// Registers for each thread of each warpgroup, after any `setmaxnreg`.
     pub registers: Vec<Option<u32>>,
     pub copies: Vec<CopyQueue>,
+    /// Room for the operands of one matrix instruction: a left one for each warp that takes part.
+    pub left: [Left; 4],
+    pub right: Right,
 }
 
 impl Block {
@@ -116,6 +119,8 @@ impl Block {
             warpgroups: (0..threads / 128).map(|_| Warpgroup::default()).collect(),
             registers: vec![None; threads / 128],
             copies: (0..threads).map(|_| CopyQueue::default()).collect(),
+            left: Default::default(),
+            right: Right::default(),
         }
     }
 

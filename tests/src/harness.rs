@@ -95,6 +95,15 @@ impl Suite {
         self.add_gpu_under(name, || GPU_USERS.write().unwrap_or_else(PoisonError::into_inner), test);
     }
 
+    /// Adds a test for a GPU of compute capability 9.0, which is ignored on any other.
+    pub fn add_hopper(&mut self, name: &str, test: impl FnOnce(&Device) -> Result<()> + Send + 'static) {
+        self.add_gpu(name, test);
+        if GPU.as_ref().is_ok_and(|gpu| gpu.limits().compute_capability != (9, 0)) {
+            let ignored = self.trials.pop().map(|trial| trial.with_ignored_flag(true));
+            self.trials.extend(ignored);
+        }
+    }
+
     /// Runs the tests that the command line selects. It takes the arguments of Rust's own test harness.
     pub fn run(self) -> ExitCode {
         libtest_mimic::run(&Arguments::from_args(), self.trials).exit_code()

@@ -300,10 +300,70 @@ fn e4m3() -> Case {
     })
 }
 
+/// Draws a 16-bit element.
+type Draw = fn(&mut StdRng) -> u16;
+
+/// Inputs whose sums lose bits. Each is read as f16, as bf16 and, in pairs, as tf32.
+const INEXACT: [(&str, Draw); 5] = [
+    ("close_exponents", |rng| 0x3c00 | rng.random::<u16>() & 0x83ff),
+    ("spread_exponents", |rng| rng.random_range(0x2c00..0x4c00) | rng.random::<u16>() & 0x8000),
+    // The kernels' accumulators, of 1 to 4, are far larger than these products.
+    ("large_accumulator", |rng| rng.random_range(0..0x3c00) | rng.random::<u16>() & 0x8000),
+    // Zeros, subnormal f16 numbers, and bf16 products about the least that f32 holds.
+    ("tiny", |rng| {
+        [0, rng.random_range(0..0x800), rng.random_range(0x1900..0x2000)][rng.random_range(0..3)]
+            | rng.random::<u16>() & 0x8000
+    }),
+    // Overflows, infinities and NaNs.
+    ("any_bits", |rng| match rng.random_range(0..128) {
+        0 => 0x7c00,
+        1 => 0xff80,
+        2..48 => 0,
+        _ => rng.random(),
+    }),
+];
+
+/// Runs `case` on other inputs, and demands the emulator's very bits of the GPU.
+fn sums_match(mut case: Case, draw: Draw, device: &Device) -> Result<()> {
+    const ROUNDS: usize = 32;
+    let (inputs, words) = (random(ROUNDS * 2 * case.input.len(), draw), 4 * case.threads[0].len());
+    let (mut count, mut wrong) = (0, BTreeMap::<_, Vec<String>>::new());
+    for (round, input) in inputs.chunks(inputs.len() / ROUNDS).enumerate() {
+        case.input = bytemuck::pod_collect_to_vec(input);
+        let (got, emulated) = (case.run(device)?, case.run(&Device::emulator())?);
+        count += got.len();
+        for (i, (got, emulated)) in got.into_iter().zip(emulated).enumerate().filter(|(_, (a, b))| a != b) {
+            let example =
+                format!("round {round}, thread {}, word {}: {got:#010x}, emulated {emulated:#010x}", i / words, i % 4);
+            wrong.entry((i / words / 128, i % words / 4)).or_default().push(example);
+        }
+    }
+    let differing: usize = wrong.values().map(Vec::len).sum();
+    let line = |((group, record), examples): (_, Vec<String>)| {
+        format!(
+            "warpgroup {group}, record {record}: {} differ; {}",
+            examples.len(),
+            examples[..examples.len().min(3)].join("; ")
+        )
+    };
+    ensure!(
+        differing == 0,
+        "{differing} of {count} words differ\n{}",
+        wrong.into_iter().map(line).collect::<Vec<_>>().join("\n")
+    );
+    Ok(())
+}
+
 fn main() -> ExitCode {
     let mut suite = Suite::new();
     for case in [scalar(), warp(), memory(), mma(), tma(), wgmma(), e4m3()] {
         suite.add(case.kernel.name, move |device| case.check(device));
+    }
+    for (instruction, case) in [("mma", mma as fn() -> Case), ("wgmma", wgmma)] {
+        for (inputs, draw) in INEXACT {
+            let name = format!("sums_are_bit_exact::{instruction}::{inputs}");
+            suite.add_hopper(&name, move |device| sums_match(case(), draw, device));
+        }
     }
     suite.run()
 }

@@ -3,9 +3,9 @@
 use std::array::from_fn;
 
 use super::words;
-use crate::block::{Collective, Warp};
+use crate::block::{Block, Collective};
 use crate::fault::require;
-use crate::matrix::{Format, Left, Panel, fragment, left_from_registers, multiply};
+use crate::matrix::{Format, Word, fragment, left_from_registers, multiply_add, right_from_registers, set_fragment};
 use crate::scheduler::{converge, with};
 use crate::shared::CHUNK;
 
@@ -48,24 +48,26 @@ pub fn ldmatrix_transposed(row: u32) -> [u32; 4] {
     load_matrices("ldmatrix.trans", row, true)
 }
 
-/// Pools each lane's four A and two B registers, has `decode` make matrices of them, and adds their product to `c`.
+/// Pools each lane's four A registers, two B registers and four accumulators, and returns its share of the result.
 #[inline(always)]
-fn multiply_add(
-    name: &'static str,
-    registers: [u32; 6],
-    c: [f32; 4],
-    decode: impl FnOnce(&Warp) -> (Left, Panel),
-) -> [f32; 4] {
-    converge(Collective::new(name, []), registers, |block| {
-        let warp = block.warp();
-        let (left, right) = decode(warp);
-        multiply(&left, &right, &mut warp.product);
-    });
-    let product = with(|block| {
+fn pool(name: &'static str, word: Word, registers: [u32; 6], c: [f32; 4]) -> [f32; 4] {
+    with(|block| {
         let lane = block.lane();
-        fragment(&block.warp().product, lane)
+        set_fragment(&mut block.warp().sums, lane, c);
     });
-    from_fn(|i| product[i] + c[i])
+    converge(Collective::new(name, []), registers, |block| compute(block, word));
+    with(|block| {
+        let lane = block.lane();
+        fragment(&block.warp().sums, lane)
+    })
+}
+
+#[inline(never)]
+fn compute(block: &mut Block, word: Word) {
+    let (left, right, warp) = (&mut block.left[0], &mut block.right, &mut block.warps[block.thread / 32]);
+    left.decode(word, &left_from_registers(&warp.inputs));
+    right.decode(word, &right_from_registers(&warp.inputs));
+    multiply_add(left, right, &mut warp.sums);
 }
 
 /// `mma.sync.m16n8k16`, with f32 accumulators.
@@ -73,28 +75,10 @@ fn multiply_add(
 pub fn mma(format: Format, a: [u32; 4], b: [u32; 2], c: [f32; 4]) -> [f32; 4] {
     require!(format != Format::E4m3, IllegalInstruction, "mma.sync has e4m3 operands; only 16 bits are modelled");
     let name = if format == Format::F16 { "mma.f16" } else { "mma.bf16" };
-    multiply_add(name, [a[0], a[1], a[2], a[3], b[0], b[1]], c, |warp| {
-        let mut right = Panel::default();
-        for (pair, rows) in right.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-            let registers: [u32; 8] = from_fn(|n| warp.inputs[4 * n + pair % 4][4 + pair / 4]);
-            *rows =
-                [format.widen_all(registers.map(|x| x as u16)), format.widen_all(registers.map(|x| (x >> 16) as u16))];
-        }
-        (left_from_registers(format, &warp.inputs), right)
-    })
+    pool(name, Word::pair_of(format), [a[0], a[1], a[2], a[3], b[0], b[1]], c)
 }
 
 /// `mma.sync.m16n8k8.tf32`, which ignores the low 13 bits of each operand.
 pub fn mma_tf32(a: [f32; 4], b: [f32; 2], c: [f32; 4]) -> [f32; 4] {
-    multiply_add("mma.tf32", [a[0], a[1], a[2], a[3], b[0], b[1]].map(f32::to_bits), c, |warp| {
-        let (mut left, mut right) = (Left::default(), Panel::default());
-        for (lane, registers) in warp.inputs.iter().enumerate() {
-            let values = registers.map(|bits| f32::from_bits(bits & !0x1fff));
-            for i in 0..4 {
-                left[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = values[i];
-            }
-            (right[lane % 4][lane / 4], right[lane % 4 + 4][lane / 4]) = (values[4], values[5]);
-        }
-        (left, right)
-    })
+    pool("mma.tf32", Word::Tf32, [a[0], a[1], a[2], a[3], b[0], b[1]].map(f32::to_bits), c)
 }

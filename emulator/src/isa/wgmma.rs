@@ -5,10 +5,13 @@
 
 use std::array::from_fn;
 
+use bytemuck::cast;
+
+use super::words;
 use crate::block::{Block, Collective, Parked};
 use crate::e4m3::Vector;
 use crate::fault::require;
-use crate::matrix::{Format, Left, Panel, Tile, fragment, left_from_registers, multiply};
+use crate::matrix::{Format, Tile, Word, fragment, left_from_registers, multiply_add, set_fragment};
 use crate::order::{Agent, Stamp};
 use crate::scheduler::{converge, with};
 use crate::shared::{Access, CHUNK, Shared, swizzle};
@@ -18,9 +21,9 @@ pub(crate) struct Warpgroup {
     /// How many warps wait at `collective`.
     arrived: usize,
     collective: Collective,
-    /// The last product: for each 8 columns, the tile of each warp.
-    product: Vec<[Tile; 4]>,
-    /// The last operands in e4m3: the rows of A, then the columns of B. Their product depends on the accumulator.
+    /// The accumulators in 16-bit products: for each warp, a tile for each 8 columns.
+    sums: [Vec<Tile>; 4],
+    /// The last operands in e4m3: the rows of A, then the columns of B. Each thread sums its own products.
     vectors: Vec<Vector>,
     pub last_issue: Stamp,
 }
@@ -98,11 +101,16 @@ impl Descriptor {
         shared.read(swizzle(self.start + offset), access)
     }
 
-    /// As [`Self::read_bytes`], as 16-bit elements.
+    /// As [`Self::read_bytes`], as pairs of 16-bit elements.
     #[inline(always)]
-    fn read(self, shared: &mut Shared, access: &Access, row: usize, chunk: usize) -> [u16; 8] {
-        let bytes = self.read_bytes(shared, access, row, chunk);
-        from_fn(|i| u16::from_le_bytes([bytes[2 * i], bytes[2 * i + 1]]))
+    fn read(self, shared: &mut Shared, access: &Access, row: usize, chunk: usize) -> [u32; 4] {
+        words(self.read_bytes(shared, access, row, chunk))
+    }
+
+    /// The 16 elements of a row of a K-major operand.
+    #[inline(always)]
+    fn read_row(self, shared: &mut Shared, access: &Access, row: usize) -> [u32; 8] {
+        cast([self.read(shared, access, row, 0), self.read(shared, access, row, 1)])
     }
 
     fn read_e4m3(self, shared: &mut Shared, access: &Access, row: usize) -> Vector {
@@ -153,28 +161,44 @@ fn compute(block: &mut Block, index: usize, Operands { format, a, b, transposed,
         return group.vectors.extend((0..8 * panels).map(|column| b.read_e4m3(shared, &access, column)));
     }
 
-    let mut left = [Left::default(); 4];
-    match a.map(Descriptor::decode) {
-        Some(a) => {
-            for (i, chunk) in left.as_flattened_mut().as_flattened_mut().as_chunks_mut().0.iter_mut().enumerate() {
-                *chunk = format.widen_all(a.read(shared, &access, i / 2, i % 2));
-            }
+    let (word, a) = (Word::pair_of(format), a.map(Descriptor::decode));
+    for (warp, left) in block.left.iter_mut().enumerate() {
+        let mut rows = [[0; 8]; 16];
+        match a {
+            Some(a) => (0..16).for_each(|row| rows[row] = a.read_row(shared, &access, 16 * warp + row)),
+            None => rows = left_from_registers(&warps[warp].inputs),
         }
-        None => left = from_fn(|i| left_from_registers(format, &warps[i].inputs)),
+        left.decode(word, &rows);
     }
 
-    let (b, mut right) = (Descriptor::decode(b), Panel::default());
-    group.product.resize(panels.max(group.product.len()), Default::default());
-    for (panel, tiles) in group.product[..panels].iter_mut().enumerate() {
-        for i in 0..16 {
+    let (b, mut pairs) = (Descriptor::decode(b), [[0; 8]; 8]);
+    for panel in 0..panels {
+        for i in 0..8 {
             if transposed {
-                right[i] = format.widen_all(b.read(shared, &access, i, panel));
+                let even: [u16; 8] = cast(b.read(shared, &access, 2 * i, panel));
+                let odd: [u16; 8] = cast(b.read(shared, &access, 2 * i + 1, panel));
+                pairs[i] = from_fn(|n| u32::from(even[n]) | u32::from(odd[n]) << 16);
             } else {
-                let column = format.widen_all(b.read(shared, &access, 8 * panel + i / 2, i % 2));
-                right[i % 2 * 8..].iter_mut().zip(column).for_each(|(row, value)| row[i / 2] = value);
+                let column = b.read_row(shared, &access, 8 * panel + i);
+                pairs.iter_mut().zip(column).for_each(|(row, pair)| row[i] = pair);
             }
         }
-        left.iter().zip(tiles).for_each(|(left, tile)| multiply(left, &right, tile));
+        block.right.decode(word, &pairs);
+        for (left, tiles) in block.left.iter().zip(&mut group.sums) {
+            multiply_add(left, &block.right, &mut tiles[panel]);
+        }
+    }
+}
+
+/// Brings the running thread's accumulators to the next product.
+fn pool(block: &mut Block, d: &[[f32; 4]], accumulate: bool) {
+    let (thread, index) = (block.thread, block.warpgroup_index("wgmma"));
+    let tiles = &mut block.warpgroups[index].sums[thread / 32 % 4];
+    if tiles.len() < d.len() {
+        tiles.resize(d.len(), Tile::default());
+    }
+    for (tile, &d) in tiles.iter_mut().zip(d) {
+        set_fragment(tile, thread % 32, if accumulate { d } else { [0.0; 4] });
     }
 }
 
@@ -182,6 +206,9 @@ fn issue(operands: Operands, d: &mut [[f32; 4]], registers: [u32; 4], accumulate
     let Operands { format, a, b, transposed, panels } = operands;
     let shape = (panels as u64) << 16 | (format as u64) << 8 | u64::from(transposed) << 4 | u64::from(accumulate);
     let collective = Collective::new("wgmma", [shape, a.unwrap_or(0), b]);
+    if format != Format::E4m3 {
+        with(|block| pool(block, d, accumulate));
+    }
     converge_warpgroup(collective, registers, |block, index| compute(block, index, operands));
     with(|block| {
         let thread = block.thread;
@@ -195,9 +222,8 @@ fn issue(operands: Operands, d: &mut [[f32; 4]], registers: [u32; 4], accumulate
             }
             return;
         }
-        for (d, tiles) in d.iter_mut().zip(&block.warpgroups[thread / 128].product) {
-            let product = fragment(&tiles[thread / 32 % 4], thread % 32);
-            *d = if accumulate { from_fn(|i| product[i] + d[i]) } else { product };
+        for (d, tile) in d.iter_mut().zip(&block.warpgroups[thread / 128].sums[thread / 32 % 4]) {
+            *d = fragment(tile, thread % 32);
         }
     });
 }
