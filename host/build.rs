@@ -1,6 +1,8 @@
 //! Lists the built kernels, which `cargo xtask build-ptx` writes, so that the library can embed them.
+//!
+//! The test suite runs the same script on a folder of its own.
 
-use std::{collections::BTreeMap, env, fmt::Write, fs, io, path::PathBuf};
+use std::{collections::BTreeMap, env, fs, io, path::PathBuf};
 
 /// Names the folder of the kernels that only the `experiments` feature embeds.
 const EXTRA_KERNELS: &str = "FERROFLASH_EXTRA_KERNELS";
@@ -17,23 +19,22 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         println!("cargo::rerun-if-changed={}", folder.display());
         let unreadable = |error: io::Error| format!("cannot read {}: {error}", folder.display());
         for entry in fs::read_dir(&folder).map_err(unreadable)? {
-            let ptx = std::path::absolute(entry?.path())?;
-            let file = ptx.file_name().and_then(|file| file.to_str());
-            if let Some(name) = file.and_then(|file| file.strip_suffix(".ptx.zst")) {
-                images.insert(name.to_owned(), ptx);
-            }
+            let path = std::path::absolute(entry?.path())?;
+            let file = path.file_name().and_then(|file| file.to_str()).unwrap_or_default();
+            let (name, kind, base) = match *file.split('.').collect::<Vec<_>>() {
+                [name, kind, "zst"] => (name, kind, None),
+                [name, kind, from, "zst"] => (name, kind, from.strip_prefix("from-")),
+                _ => continue,
+            };
+            let image = format!(
+                "Image {{ kernel: {name:?}, kind: {kind:?}, base: {base:?}, frame: include_bytes!({path:?}) }},\n"
+            );
+            images.insert((name.to_owned(), kind.to_owned()), image);
         }
     }
 
-    let mut source = String::from("static IMAGES: &[EmbeddedKernel] = &[\n");
-    for (name, ptx) in images {
-        let cubin = ptx.with_file_name(format!("{name}.cubin.zst"));
-        let cubin = if cubin.exists() { format!("Some(include_bytes!({cubin:?}))") } else { "None".to_owned() };
-        writeln!(source, "    ({name:?}, include_bytes!({ptx:?}), {cubin}),")?;
-    }
-    source += "];\n";
-    source += "/// A kernel's name, its compressed PTX and, for Hopper, its compressed cubin.\n";
-    source += "type EmbeddedKernel = (&'static str, &'static [u8], Option<&'static [u8]>);\n";
+    let images: String = images.into_values().collect();
+    let source = format!("pub(crate) static IMAGES: &[Image] = &[\n{images}];\n");
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("kernels.rs"), source)?;
     Ok(())
 }

@@ -6,11 +6,24 @@ use crate::{Device, Result, Tensor, cuda, emulated};
 use ferroflash_emulator::TensorMapSpec;
 use ferroflash_kernels::variants::Kernel;
 
+pub use crate::cuda::Image;
+
 /// Encodes a TMA descriptor for `device`.
 pub fn tensor_map(device: &Device, spec: &TensorMapSpec) -> Result<[u64; 16]> {
     match &device.engine().backend {
         Backend::Cuda(gpu) => gpu.enter_primary()?.tensor_map(spec),
         Backend::Emulator(_) => emulated::tensor_map(spec),
+    }
+}
+
+/// Lets [`launch`] run a kernel that the library does not embed.
+///
+/// # Safety
+/// Those of `images` that bear the kernel's name must be `cargo xtask build-ptx`'s output for it.
+pub unsafe fn load(device: &Device, kernel: &'static Kernel, images: &[Image]) -> Result<()> {
+    match &device.engine().backend {
+        Backend::Cuda(gpu) => gpu.enter_primary()?.function_among(images, kernel).map(drop),
+        Backend::Emulator(_) => Ok(()),
     }
 }
 

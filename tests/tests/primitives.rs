@@ -1,7 +1,8 @@
 //! Checks every instruction: the emulator against plain Rust, and the GPU against both.
 
 use anyhow::{Result, ensure};
-use ferroflash::{DType, Device, Tensor, float8::F8E4M3, testing};
+use ferroflash::testing::{self, Image};
+use ferroflash::{DType, Device, Tensor, float8::F8E4M3};
 use ferroflash_emulator::TensorMapSpec;
 use ferroflash_kernels::conformance::{self, Params};
 use ferroflash_kernels::variants::Kernel;
@@ -9,6 +10,8 @@ use ferroflash_tests::Suite;
 use half::{bf16, f16};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use std::{array::from_fn, collections::BTreeMap, process::ExitCode};
+
+include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 
 /// What one word of the output should be.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +69,8 @@ impl Case {
         let map = self.map.map(|spec| testing::tensor_map(device, &TensorMapSpec { address, ..spec })).transpose()?;
         let params = Params { map: map.unwrap_or_default(), input: address, output: output.as_raw().address() };
         let grid = self.threads.len() as u32 / self.kernel.threads;
+        // SAFETY: the images are those of the conformance kernels.
+        unsafe { testing::load(device, self.kernel, IMAGES) }?;
         // SAFETY: every conformance kernel takes `Params`, and each case sizes the tensors as its kernel describes.
         unsafe { testing::launch(device, self.kernel, grid, &params, &[&input, &output]) }?;
         Ok(bytemuck::pod_collect_to_vec(&output.to_bytes()?))

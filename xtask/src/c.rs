@@ -1,8 +1,9 @@
 //! The C interface: its header, its library, and the programs that test them.
 
 use crate::{
-    cache, linkage,
+    cache,
     process::{Run, cargo, command, root, target},
+    shipped,
     tools::cbindgen,
 };
 use anyhow::{Result, ensure};
@@ -32,7 +33,7 @@ pub fn build(folder: &Path) -> Result<()> {
     cargo("build --package ferroflash-c --package ferroflash-python --release --locked").run()?;
     cache::empty(folder)?;
     cache::copy_file(&target().join("release").join(LIBRARY), &folder.join(LIBRARY))?;
-    linkage::check(&folder.join(LIBRARY))?;
+    shipped::check(&folder.join(LIBRARY))?;
     command("strip").arg(folder.join(LIBRARY)).diagnostics()?;
 
     let mut tests = cache::files_under(&root().join("c/tests"))?;

@@ -1,8 +1,9 @@
 //! `check-install`: does the project work for someone who has only its git URL, or its packages?
 
 use crate::{
-    cache, kernels, linkage, pip,
+    cache, kernels, pip,
     process::{Run, cargo, command, root, target},
+    shipped, wheel,
 };
 use anyhow::{Result, ensure};
 use std::{
@@ -12,7 +13,8 @@ use std::{
     process::Command,
 };
 
-const EMBEDDED_LIMIT: u64 = 8_000_000;
+/// The wheel's limit, less the 2 MB that the rest of it takes.
+const EMBEDDED_LIMIT: u64 = wheel::SIZE_LIMIT - 2_000_000;
 
 /// The library and the crates that it needs.
 const PACKAGES: [&str; 3] = ["ferroflash-emulator", "ferroflash-kernels", "ferroflash"];
@@ -43,6 +45,7 @@ fn check_crates(scratch: &Path, repository: &Path, url: &str) -> Result<()> {
     let install = format!("{} install --locked ferroflash-cli --root . --git", unoptimised("ferroflash-cli"));
     cargo_in(scratch, &install).arg(url).run()?;
     command(scratch.join("bin/ferroflash")).current_dir(scratch).args(["run", "--seqlen", "64"]).run()?;
+    shipped::check(&scratch.join("bin/ferroflash"))?;
 
     consume(&scratch.join("from-git"), &format!("ferroflash = {{ git = {url:?} }}\n"))?;
 
@@ -90,7 +93,7 @@ fn snapshot(repository: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Builds and runs `xtask/consumer` with this dependency, and checks that it is not linked to the driver.
+/// Builds and runs `xtask/consumer` with this dependency, and checks its binaries.
 fn consume(folder: &Path, dependency: &str) -> Result<()> {
     for source in ["lib.rs", "main.rs"] {
         cache::copy_file(&root().join("xtask/consumer").join(source), &folder.join("src").join(source))?;
@@ -104,6 +107,6 @@ fn consume(folder: &Path, dependency: &str) -> Result<()> {
 
     let built = target().join("release");
     command(built.join("consumer")).current_dir(folder).run()?;
-    linkage::check(&built.join("consumer"))?;
-    linkage::check(&built.join(format!("{DLL_PREFIX}consumer{DLL_SUFFIX}")))
+    shipped::check(&built.join("consumer"))?;
+    shipped::check(&built.join(format!("{DLL_PREFIX}consumer{DLL_SUFFIX}")))
 }

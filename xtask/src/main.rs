@@ -10,6 +10,7 @@ mod linkage;
 mod lint;
 mod pip;
 mod process;
+mod shipped;
 mod test;
 mod tools;
 mod wheel;
@@ -21,8 +22,8 @@ use std::process::ExitCode;
 const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
-  build-ptx             compile the kernels, check them and write host/kernels
-      --check           write nothing; fail unless host/kernels matches the source
+  build-ptx             compile the kernels, check them and write their images
+      --check           write nothing; fail unless the images match the source
       --only SUBSTRING  only the kernels whose names contain SUBSTRING
       --experiments     also the experimental kernels, into target/kernels-extra
   sass NAME             print a kernel's machine code

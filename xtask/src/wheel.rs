@@ -1,14 +1,15 @@
 //! `wheel`: the Python package, as one file for every Python from 3.10 and every PyTorch.
 
 use crate::{
-    cache, linkage,
+    cache,
     process::{Run, command, target, without_package_variables},
+    shipped,
     tools::python_tool,
 };
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 
-const SIZE_LIMIT: u64 = 15_000_000;
+pub const SIZE_LIMIT: u64 = 15_000_000;
 /// The wheel must load with glibc 2 of this minor version.
 const GLIBC_MINOR: u32 = 39;
 
@@ -31,7 +32,7 @@ pub fn build() -> Result<Wheel> {
     ensure!(is_portable(&name), "{name} is not an abi3 wheel for glibc 2.{GLIBC_MINOR}");
     let unpacked = folder.join("unpacked");
     command("python3").args(["-m", "zipfile", "--extract"]).args([&file, &unpacked]).diagnostics()?;
-    linkage::check(&unpacked.join("ferroflash/_native.abi3.so"))?;
+    shipped::check(&unpacked.join("ferroflash/_native.abi3.so"))?;
     println!("{}: {:.1} MB", file.display(), bytes as f64 / 1e6);
     Ok(Wheel { file, unpacked })
 }

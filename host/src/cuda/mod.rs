@@ -3,8 +3,10 @@
 mod context;
 mod driver;
 mod gpu;
+mod images;
 mod launch;
 mod modules;
 
 pub(crate) use gpu::Gpu;
+pub use images::Image;
 pub(crate) use launch::{Launcher, Preloader};

@@ -2,15 +2,13 @@
 
 use super::context::Current;
 use super::driver::{self, Handle, call};
+use super::images::{IMAGES, Image, find};
 use crate::{Error, Result};
 use ferroflash_kernels::variants::Kernel;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
-use std::io::Read;
 use std::ptr::null_mut;
 use std::sync::{Mutex, PoisonError, RwLock};
-
-include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 
 /// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`.
 const MAX_DYNAMIC_SHARED_BYTES: c_uint = 8;
@@ -25,6 +23,11 @@ static LOADING: Mutex<()> = Mutex::new(());
 impl Current {
     /// The kernel's `CUfunction` in this context.
     pub(super) fn function(&self, kernel: &'static Kernel) -> Result<Handle> {
+        self.function_among(IMAGES, kernel)
+    }
+
+    /// As [`Self::function`], which from then on finds the kernel too.
+    pub(crate) fn function_among(&self, images: &[Image], kernel: &'static Kernel) -> Result<Handle> {
         let key = (self.id()?, kernel.name);
         let cached = || FUNCTIONS.read().unwrap_or_else(PoisonError::into_inner).get(&key).map(|&f| f as Handle);
         if let Some(function) = cached() {
@@ -34,26 +37,27 @@ impl Current {
         if let Some(function) = cached() {
             return Ok(function);
         }
-        let function = self.load(kernel).map_err(|reason| Error::Load { kernel: kernel.name, reason })?;
+        let function = self.load(images, kernel).map_err(|reason| Error::Load { kernel: kernel.name, reason })?;
         FUNCTIONS.write().unwrap_or_else(PoisonError::into_inner).insert(key, function as usize);
         Ok(function)
     }
 
     /// Prefers the cubin, which was checked when it was built. Other GPUs and older drivers compile the PTX.
-    fn load(&self, kernel: &Kernel) -> Result<Handle, String> {
-        let &(_, ptx, cubin) = IMAGES
-            .iter()
-            .find(|image| image.0 == kernel.name)
-            .ok_or("it is not embedded in this build; run `cargo xtask build-ptx`")?;
-        match cubin.map(|cubin| self.load_image(kernel, cubin)) {
+    fn load(&self, images: &[Image], kernel: &Kernel) -> Result<Handle, String> {
+        let load =
+            |image: &Image| self.load_image(kernel, image.decompress(images).map_err(|error| error.to_string())?);
+        let ptx =
+            find(images, kernel.name, "ptx").ok_or("it is not embedded in this build; run `cargo xtask build-ptx`")?;
+        match find(images, kernel.name, "cubin").map(load) {
             Some(Ok(function)) => Ok(function),
-            Some(Err(first)) => self.load_image(kernel, ptx).map_err(|second| format!("cubin: {first}; PTX: {second}")),
-            None => self.load_image(kernel, ptx),
+            Some(Err(first)) => load(ptx).map_err(|second| format!("cubin: {first}; PTX: {second}")),
+            None => load(ptx),
         }
     }
 
-    fn load_image(&self, kernel: &Kernel, compressed: &[u8]) -> Result<Handle, String> {
-        let (driver, image) = (self.driver, decompress(compressed)?);
+    fn load_image(&self, kernel: &Kernel, mut image: Vec<u8>) -> Result<Handle, String> {
+        let driver = self.driver;
+        image.push(0);
         let (mut module, mut function) = (null_mut(), null_mut());
         let (mut options, mut log) = (ERROR_LOG, [0u8; 2048]);
         let mut values = [log.as_mut_ptr().cast(), log.len() as *mut c_void];
@@ -73,30 +77,5 @@ impl Current {
         }
         .map_err(|error| error.to_string())?;
         Ok(function)
-    }
-}
-
-/// The image, followed by the NUL that ends PTX.
-fn decompress(compressed: &[u8]) -> Result<Vec<u8>, String> {
-    let mut image = Vec::new();
-    let mut decoder = ruzstd::decoding::StreamingDecoder::new(compressed).map_err(|error| error.to_string())?;
-    decoder.read_to_end(&mut image).map_err(|error| error.to_string())?;
-    image.push(0);
-    Ok(image)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use ferroflash_kernels::variants::{self, Purpose};
-
-    #[test]
-    fn every_shipped_kernel_is_embedded_and_decompresses() {
-        for kernel in variants::all().filter(|kernel| !matches!(kernel.purpose, Purpose::Experiment)) {
-            let name = kernel.name;
-            let (_, ptx, cubin) = IMAGES.iter().find(|image| image.0 == name).expect(name);
-            assert!(driver::text(&decompress(ptx).unwrap()).contains(&format!(".entry {name}")), "{name}");
-            assert!(cubin.is_none_or(|cubin| decompress(cubin).unwrap().starts_with(b"\x7fELF")), "{name}");
-        }
     }
 }

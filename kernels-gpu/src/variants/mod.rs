@@ -137,5 +137,4 @@ pub fn all() -> impl Iterator<Item = &'static Kernel> {
         .chain(&crate::append::KERNELS)
         .chain([&crate::transpose::KERNEL])
         .chain(&crate::merge::KERNELS)
-        .chain(crate::conformance::KERNELS)
 }

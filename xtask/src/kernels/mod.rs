@@ -4,6 +4,7 @@ mod assemble;
 mod compile;
 mod entry;
 mod images;
+mod patch;
 mod traps;
 
 pub use compile::Compiler;
@@ -16,14 +17,9 @@ use crate::{
 use anyhow::{Context, Result, ensure};
 use assemble::Assembly;
 use entry::{Kernel, Purpose};
-use std::{
-    path::PathBuf,
-    sync::{
-        OnceLock,
-        atomic::{AtomicUsize, Ordering},
-    },
-    thread,
-};
+use images::Image;
+use rayon::prelude::*;
+use std::{collections::BTreeMap, path::PathBuf};
 
 #[derive(Default)]
 pub struct Options {
@@ -34,7 +30,7 @@ pub struct Options {
     pub experiments: bool,
 }
 
-/// The committed images.
+/// The images that the library embeds.
 pub fn embedded_folder() -> PathBuf {
     root().join("host/kernels")
 }
@@ -42,6 +38,11 @@ pub fn embedded_folder() -> PathBuf {
 /// The images of the experimental kernels.
 pub fn extra_folder() -> PathBuf {
     target().join("kernels-extra")
+}
+
+/// The images that only the tests embed.
+fn test_folder() -> PathBuf {
+    root().join("tests/kernels")
 }
 
 /// Plain PTX, cubins and ptxas's logs.
@@ -57,18 +58,43 @@ pub fn build(options: &Options) -> Result<()> {
     let chosen: Vec<&Kernel> = all.iter().filter(|kernel| kernel.name.contains(pattern)).collect();
     ensure!(!chosen.is_empty(), "no kernel's name contains `{pattern}`; the kernels are: {}", names(&all));
 
-    let results = parallel_map(&chosen, |kernel| {
+    let build = |kernel: &&Kernel| {
         let assembly = assemble::assemble(&ptxas, kernel, compiler.compile(kernel)?)?;
-        let mut problems = traps::find(&assembly.ptx, &assembly.log, kernel.purpose);
-        if problems.is_empty() {
-            problems = images::update(kernel, &assembly, options.check)?;
-        }
-        Ok((assembly, problems))
+        let traps = traps::find(&assembly.ptx, &assembly.log, kernel.purpose);
+        Ok((assembly, traps))
+    };
+    // Kernels differ widely in how long they take, so each is a task of its own.
+    let results: Vec<Result<_>> = chosen.par_iter().with_max_len(1).map(build).collect();
+    let mut problems = report(&chosen, &results);
+    let sound = chosen.iter().zip(&results).filter_map(|(kernel, result)| match result {
+        Ok((assembly, traps)) if traps.is_empty() => Some((kernel.name.as_str(), assembly)),
+        _ => None,
     });
-    let mut problems = report(&chosen, results);
-    problems.extend(images::remove_stale(&all, options)?);
+    problems.extend(store(&all, &sound.collect(), options)?);
     ensure!(problems.is_empty(), "\n{}\nThe PTX and cubins are in {}", problems.join("\n"), work_folder().display());
     Ok(())
+}
+
+/// Updates each folder of images, and returns its problems. The kernels that are not among `built` stay as they are.
+fn store(kernels: &[Kernel], built: &BTreeMap<&str, &Assembly>, options: &Options) -> Result<Vec<String>> {
+    let mut folders = vec![(Purpose::Product, embedded_folder()), (Purpose::Test, test_folder())];
+    if options.experiments && !options.check {
+        folders.push((Purpose::Experiment, extra_folder()));
+    }
+    let mut problems = Vec::new();
+    for (purpose, folder) in folders {
+        let mut images = BTreeMap::new();
+        for kernel in kernels.iter().filter(|kernel| kernel.purpose == purpose) {
+            let assembly = built.get(kernel.name.as_str());
+            let image = |kind| Image { kernel: kernel.name.clone(), kind };
+            images.insert(image("ptx"), assembly.map(|assembly| assembly.ptx.as_bytes().to_vec()));
+            if kernel.family.embeds_cubin {
+                images.insert(image("cubin"), assembly.map(|assembly| assembly.cubin.clone()));
+            }
+        }
+        problems.extend(images::update(&folder, images, options.check)?);
+    }
+    Ok(problems)
 }
 
 pub fn print_sass(name: &str) -> Result<()> {
@@ -86,14 +112,16 @@ pub fn print_sass(name: &str) -> Result<()> {
 }
 
 /// Prints the table of resources, and returns every kernel's problems.
-fn report(kernels: &[&Kernel], results: Vec<Result<(Assembly, Vec<String>)>>) -> Vec<String> {
+fn report(kernels: &[&Kernel], results: &[Result<(Assembly, Vec<String>)>]) -> Vec<String> {
     let width = kernels.iter().map(|kernel| kernel.name.len()).max().unwrap_or(0);
     println!("{:width$}  target  threads  registers  shared bytes", "kernel");
     let mut failures = Vec::new();
     for (kernel, result) in kernels.iter().zip(results) {
         let Kernel { name, threads, shared_bytes, .. } = kernel;
         let (registers, notes, problems) = match result {
-            Ok((assembly, problems)) => (traps::registers(&assembly.log), traps::notes(&assembly.log), problems),
+            Ok((assembly, problems)) => {
+                (traps::registers(&assembly.log), traps::notes(&assembly.log), problems.clone())
+            }
             Err(error) => (None, Vec::new(), vec![format!("{error:#}")]),
         };
         let registers = registers.map_or("-".to_owned(), |count| count.to_string());
@@ -109,22 +137,4 @@ fn report(kernels: &[&Kernel], results: Vec<Result<(Assembly, Vec<String>)>>) ->
 
 fn names(kernels: &[Kernel]) -> String {
     kernels.iter().map(|kernel| kernel.name.as_str()).collect::<Vec<_>>().join(", ")
-}
-
-/// Maps `items` on all cores, keeping their order.
-fn parallel_map<T: Sync, R: Send + Sync>(items: &[T], map: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let results: Vec<OnceLock<R>> = items.iter().map(|_| OnceLock::new()).collect();
-    let next = AtomicUsize::new(0);
-    thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| {
-                loop {
-                    let index = next.fetch_add(1, Ordering::Relaxed);
-                    let Some(item) = items.get(index) else { break };
-                    results[index].get_or_init(|| map(item));
-                }
-            });
-        }
-    });
-    results.into_iter().filter_map(OnceLock::into_inner).collect()
 }
