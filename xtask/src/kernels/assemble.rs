@@ -1,4 +1,4 @@
-//! Runs ptxas.
+//! Runs ptxas and nvdisasm.
 
 use super::entry::Kernel;
 use crate::{
@@ -33,4 +33,13 @@ pub fn assemble(ptxas: &Path, kernel: &Kernel, ptx: String) -> Result<Assembly> 
         Ok(fs::write(&log, output)?)
     })?;
     Ok(Assembly { ptx, cubin: fs::read(cubin)?, log: fs::read_to_string(log)? })
+}
+
+/// The machine code of the kernel's last assembly, as text.
+pub fn disassemble(nvdisasm: &Path, kernel: &Kernel, assembly: &Assembly) -> Result<String> {
+    let sass = kernel.work_file("sass");
+    cache::ensure(&sass, (&assembly.cubin, tools::NVDISASM), || {
+        Ok(fs::write(&sass, command(nvdisasm).arg("--print-code").arg(kernel.work_file("cubin")).read()?)?)
+    })?;
+    Ok(fs::read_to_string(sass)?)
 }

@@ -52,7 +52,8 @@ fn work_folder() -> PathBuf {
 
 pub fn build(options: &Options) -> Result<()> {
     let _lock = cache::lock(&work_folder())?;
-    let (compiler, ptxas) = (Compiler::new(options.experiments)?, tools::PTXAS.path()?);
+    let (compiler, ptxas, nvdisasm) =
+        (Compiler::new(options.experiments)?, tools::PTXAS.path()?, tools::NVDISASM.path()?);
     let all = compiler.list()?;
     let pattern = options.only.as_deref().unwrap_or_default();
     let chosen: Vec<&Kernel> = all.iter().filter(|kernel| kernel.name.contains(pattern)).collect();
@@ -60,7 +61,10 @@ pub fn build(options: &Options) -> Result<()> {
 
     let build = |kernel: &&Kernel| {
         let assembly = assemble::assemble(&ptxas, kernel, compiler.compile(kernel)?)?;
-        let traps = traps::find(&assembly.ptx, &assembly.log, kernel.purpose);
+        let mut traps = traps::find(&assembly.ptx, &assembly.log, kernel.purpose);
+        if kernel.purpose == Purpose::Product && kernel.family.embeds_cubin {
+            traps.extend(traps::find_in_sass(&assemble::disassemble(&nvdisasm, kernel, &assembly)?));
+        }
         Ok((assembly, traps))
     };
     // Kernels differ widely in how long they take, so each is a task of its own.

@@ -1,4 +1,4 @@
-//! Finds, in a kernel's PTX and in ptxas's log, the faults that compile without complaint.
+//! Finds, in a kernel's PTX, its machine code and ptxas's log, the faults that compile without complaint.
 
 use super::entry::Purpose;
 
@@ -27,6 +27,12 @@ pub fn find(ptx: &str, log: &str, purpose: Purpose) -> Vec<String> {
     traps.sort();
     traps.dedup();
     traps
+}
+
+/// The trap in a kernel's machine code, if it has one.
+pub fn find_in_sass(sass: &str) -> Option<String> {
+    let count = sass.matches("BRA.DIV").count();
+    (count > 0).then(|| format!("{count} BRA.DIV: ptxas cannot prove a warp converged at a collective instruction"))
 }
 
 /// ptxas's remarks that are worth reading but are not faults.
@@ -61,6 +67,12 @@ mod tests {
     fn a_clean_kernel_passes() {
         assert_eq!(find(PTX, LOG, Purpose::Product), [""; 0]);
         assert_eq!(registers(LOG), Some(168));
+    }
+
+    #[test]
+    fn only_a_branch_on_divergence_is_a_trap() {
+        assert_eq!(find_in_sass("/*0040*/ @P0 BRA `(.L_x_1) ;"), None);
+        assert!(find_in_sass("/*0040*/ BRA.DIV UR4, `(.L_x_1) ;").is_some_and(|trap| trap.starts_with("1 BRA.DIV")));
     }
 
     #[test]
