@@ -26,6 +26,7 @@ from pathlib import Path
 import scope
 import table
 import turns
+from cases import GRID
 from results import FP8, PEERS, Cell, Results, is_our_failure, write_whole
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -79,15 +80,19 @@ def listed(item: Callable[[str], object]) -> Callable[[str], list[object]]:
     return lambda text: list(dict.fromkeys(item(part) for part in text.split(",") if text))
 
 
+def joined(values: Collection[object]) -> str:
+    return ",".join(map(str, values))
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     shown = " (default: %(default)s)"
     add = parser.add_argument
     add("--backward", action="store_true", help="time the backward pass, counted as 2.5 forward ones")
-    add("--head-dim", type=listed(count), default="64,128,256", help="head dimensions" + shown)
-    add("--seqlen", type=listed(count), default="1024,4096,16384", help="sequence lengths" + shown)
+    add("--head-dim", type=listed(count), default=joined(GRID["head_dims"]), help="head dimensions" + shown)
+    add("--seqlen", type=listed(count), default=joined(GRID["lengths"]), help="sequence lengths" + shown)
     add("--dtype", type=listed(one_of(scope.DTYPES)), default="bf16", help="of bf16, f16, e4m3" + shown)
-    add("--mask", type=listed(one_of(["none", "causal"])), default="none,causal", help="masks" + shown)
+    add("--mask", type=listed(one_of(["none", "causal"])), default=joined(GRID["masks"]), help="masks" + shown)
     add("--extra", type=listed(one_of(scope.GROUPS)), help="see above (default: the first three; --backward: '')")
     add("--peers", type=listed(limited(one_of(PEERS))), help="of cudnn, fa2, fa3; '' for none (default: all installed)")
     add("--config", type=listed(limited(config)), default="auto:auto", help="ours as ARCH:SOFTMAX; '' for none" + shown)
@@ -115,7 +120,7 @@ def choose_cells(parser: argparse.ArgumentParser, args: argparse.Namespace) -> l
     return [replace(cell, backward=args.backward) for cell in dict.fromkeys(cells)]
 
 
-def require_gpu(parser: argparse.ArgumentParser) -> None:
+def require_gpu(parser: argparse.ArgumentParser, alternative: str = "--redraw") -> None:
     """The modules that measure are imported after this, so that the rest works without them."""
     try:
         import torch
@@ -124,7 +129,7 @@ def require_gpu(parser: argparse.ArgumentParser) -> None:
     except ImportError as error:
         parser.error(f"measuring needs PyTorch with CUDA and the ferroflash package: {error}")
     if not torch.cuda.is_available():
-        sys.exit("error: PyTorch sees no CUDA device; only --redraw works without one")
+        sys.exit(f"error: PyTorch sees no CUDA device; only {alternative} works without one")
 
 
 def measure(

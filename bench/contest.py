@@ -8,12 +8,25 @@ import torch
 
 import ours
 import peers
+from case_problem import CaseProblem
 from problem import Problem
 from results import OURS, PEERS, Cell, Timing
 from timing import refusal, timed
 
 
-def timed_call(forward: Callable[[], torch.Tensor], problem: Problem) -> Callable[[], list[torch.Tensor]]:
+def attention(contender: str, problem: Problem | CaseProblem) -> Callable[[], torch.Tensor]:
+    if contender in PEERS:
+        return peers.attention(contender, problem)
+    return ours.attention(contender.removeprefix(f"{OURS} "), problem)
+
+
+def spoil(results: list[torch.Tensor]) -> None:
+    """The next contender gets this memory, and must not find the answer in it."""
+    for result in results:
+        result.fill_(math.nan)
+
+
+def timed_call(forward: Callable[[], torch.Tensor], problem: Problem | CaseProblem) -> Callable[[], list[torch.Tensor]]:
     """The forward pass, or else the backward pass of one result of it."""
     if not problem.cell.backward:
         return lambda: [forward()]
@@ -22,15 +35,12 @@ def timed_call(forward: Callable[[], torch.Tensor], problem: Problem) -> Callabl
 
 
 def run(contender: str, problem: Problem, device: str, runs: int, rest: float) -> Timing:
-    is_ours = contender not in PEERS
     try:
-        forward = (ours if is_ours else peers).attention(contender.removeprefix(f"{OURS} "), problem)
-        milliseconds, results = timed(timed_call(forward, problem), device, runs, rest)
+        milliseconds, results = timed(timed_call(attention(contender, problem), problem), device, runs, rest)
     except Exception as error:
-        return Timing(contender, problem.cell, None, refusal(error, is_ours))
+        return Timing(contender, problem.cell, None, refusal(error, contender not in PEERS))
     reason = problem.verdict(results)
-    for result in results:
-        result.fill_(math.nan)  # The next contender gets this memory, and must not find the answer in it.
+    spoil(results)
     return Timing(contender, problem.cell, None if reason else milliseconds, reason)
 
 

@@ -10,19 +10,13 @@ import torch
 
 import ferroflash
 import peers
+from cases import DATA
 from decode_problem import Case, Problem
 from decode_results import Timing
 from results import OURS, PEERS
 from timing import host_us, refusal, timed
 
-UNIFORM = [(1, 1024), (1, 8192), (1, 131072), (16, 4096), (64, 8192), (256, 1024)]
-CASES: list[Case] = [
-    *(("uniform", [(batch, 1, keys)]) for batch, keys in UNIFORM),
-    ("skewed", [(63, 1, 1024), (1, 1, 131072)]),
-    ("mixed", [(255, 1, 1024), (1, 2048, 2048)]),
-    ("speculative", [(64, 4, 8192)]),
-    ("invariant", [(64, 1, 8192)]),
-]
+CASES: list[Case] = [(entry["name"], [tuple(run) for run in entry["runs"]]) for entry in DATA["decode"]]
 Attention = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 

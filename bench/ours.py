@@ -7,15 +7,16 @@ import torch
 from torch.nn.functional import pad
 
 import ferroflash
+from case_problem import CaseProblem
 from problem import Problem
 from results import PAGE_SIZE
 
 
-def attention(config: str, problem: Problem) -> Callable[[], torch.Tensor]:
+def attention(config: str, problem: Problem | CaseProblem) -> Callable[[], torch.Tensor]:
     arch, _, softmax = config.partition(":")
     cell, options = problem.cell, problem.options | {"arch": arch, "softmax": softmax}
     q, k, v = problem.inputs
-    if cell.extra == "packed":
+    if isinstance(problem, Problem) and cell.extra == "packed":
         return partial(ferroflash.flash_attn_varlen_func, q, k, v, *problem.packing, **options)
     if cell.extra != "paged":
         return partial(ferroflash.flash_attn_func, q, k, v, **options)

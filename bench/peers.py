@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from case_problem import CaseProblem
 from problem import Problem
 
 BACKENDS = {"fa2": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -43,21 +44,31 @@ def first(result: torch.Tensor | tuple[torch.Tensor, ...]) -> torch.Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
-def sdpa(peer: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool = False) -> torch.Tensor:
+def sdpa(
+    peer: str,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    dropout_p: float = 0.0,
+) -> torch.Tensor:
     """One back end of PyTorch, on tensors of (batch, length, heads, dim)."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     with sdpa_kernel(BACKENDS[peer]):
-        out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+        out = scaled_dot_product_attention(
+            q, k, v, dropout_p=dropout_p, is_causal=causal, scale=softmax_scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
     return out.transpose(1, 2)
 
 
-def attention(peer: str, problem: Problem) -> Callable[[], torch.Tensor]:
+def attention(peer: str, problem: Problem | CaseProblem) -> Callable[[], torch.Tensor]:
     q, k, v = problem.inputs
     if peer in BACKENDS:
-        return lambda: sdpa(peer, q, k, v, problem.cell.causal)
+        return lambda: sdpa(peer, q, k, v, **problem.options)
     fa3 = flash_attention_3()
     if fa3 is None:
         raise RuntimeError("not installed")
-    if problem.cell.extra == "packed":
+    if isinstance(problem, Problem) and problem.cell.extra == "packed":
         return lambda: first(fa3.flash_attn_varlen_func(q, k, v, *problem.packing, **problem.options))
     return lambda: first(fa3.flash_attn_func(q, k, v, **problem.options))

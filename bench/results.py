@@ -7,10 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-TOKENS = 16384  # batch * seqlen
-WIDTH = 2048  # heads * head_dim
+from cases import GRID, Case
+
+TOKENS: int = GRID["tokens"]  # batch * seqlen
+WIDTH: int = GRID["width"]  # heads * head_dim
 FP8 = "e4m3"
 OURS = "ferroflash"
+TORCH = "PyTorch"  # with the back end that it chooses itself
 PEERS = {"cudnn": "cuDNN", "fa2": "FlashAttention-2", "fa3": "FlashAttention-3"}
 PROBLEM_COLUMNS = ["dtype", "head_dim", "mask", "seqlen", "extra", "batch", "heads"]
 COLUMNS = ["contender", *PROBLEM_COLUMNS, "milliseconds", "tflops", "note"]
@@ -33,7 +36,8 @@ def mixed_lengths(tokens: int) -> list[int]:
 class Cell:
     """One problem. Outside the standard grid, `extra` says what it has: "plain" if nothing.
 
-    The `seqlen` of a packed batch is the total that its lengths are drawn for.
+    The `seqlen` of a packed batch is the total that its lengths are drawn for. A cell with a `case` has that
+    one's shape and inputs.
     """
 
     dtype: str
@@ -42,15 +46,24 @@ class Cell:
     seqlen: int
     extra: str = ""
     backward: bool = False
+    case: Case | None = None
+
+    @staticmethod
+    def of(case: Case, dtype: str, backward: bool) -> "Cell":
+        return Cell(dtype, case.shape.head_dim, case.shape.causal, case.shape.queries, "", backward, case)
 
     @property
     def lengths(self) -> list[int]:
+        if self.case:
+            return [self.seqlen] * self.case.shape.batch
         if self.extra == "packed":
             return mixed_lengths(self.seqlen)
         return [self.seqlen] * max(1, TOKENS // self.seqlen)
 
     @property
     def value_dim(self) -> int:
+        if self.case:
+            return self.case.shape.value_dim
         return 128 if self.extra == "value dim 128" else self.head_dim
 
     @property
@@ -59,7 +72,7 @@ class Cell:
 
     @property
     def heads(self) -> int:
-        return max(1, WIDTH // self.head_dim)
+        return self.case.shape.heads if self.case else max(1, WIDTH // self.head_dim)
 
     @property
     def mask(self) -> str:
@@ -70,10 +83,16 @@ class Cell:
         return replace(self, dtype="bf16")
 
     @property
+    def with_normal_inputs(self) -> "Cell":
+        return replace(self, case=self.case and self.case.with_normal_inputs)
+
+    @property
     def flops(self) -> float:
         """The pass's products over the visible pairs, of which a causal square has half."""
-        if self.extra == "window":
-            pairs: float = sum(min(query + 1, WINDOW) for length in self.lengths for query in range(length))
+        if self.case:
+            pairs = self.case.shape.pairs
+        elif self.extra == "window":
+            pairs = sum(min(query + 1, WINDOW) for length in self.lengths for query in range(length))
         else:
             pairs = sum(length**2 for length in self.lengths) / (2 if self.causal else 1)
         return 2 * self.heads * pairs * (self.head_dim + self.value_dim) * (BACKWARD_FACTOR if self.backward else 1)
@@ -99,7 +118,7 @@ def label(contender: str) -> str:
 
 
 def is_our_failure(contender: str, note: str) -> bool:
-    return contender not in PEERS and note.startswith("failed")
+    return contender.startswith(OURS) and note.startswith("failed")
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -133,10 +152,10 @@ class Results:
         return list(dict.fromkeys(timing.contender for timing in self.timings))
 
     def ours(self) -> list[str]:
-        return [name for name in self.contenders() if name not in PEERS]
+        return [name for name in self.contenders() if name not in self.peers()]
 
     def peers(self) -> list[str]:
-        return [name for name in self.contenders() if name in PEERS]
+        return [name for name in self.contenders() if name in PEERS or name == TORCH]
 
     def best(self, contenders: list[str], cell: Cell) -> float | None:
         """The highest TFLOP/s that any of the contenders reached on the cell."""

@@ -1,15 +1,17 @@
 """The clocks that every contender is timed by."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
 T = TypeVar("T")
 
-HEAD_START_CYCLES = 20_000_000
+CYCLES_PER_MS = 2_000_000
+HEAD_START_MS, LONGEST_HEAD_START_MS = 10, 100
 HOST_CALLS = 50  # Few enough to fit the driver's queue, so that the host never waits.
 
 
@@ -32,33 +34,58 @@ def wall_ms(call: Callable[[], object], calls: int = 1) -> float:
     return 1e3 * (time.perf_counter() - begin) / calls
 
 
-def median_ms(call: Callable[[], object], device: str, runs: int, rest: float) -> float:
-    """One warm-up, a rest so that no cell inherits another's heat, then queued launches between events."""
+def between_events(call: Callable[[], object], calls: int) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    begin.record()
+    for _ in range(calls):
+        call()
+    end.record()
+    return begin, end
+
+
+def median_ms(call: Callable[[], object], device: str, runs: int, rest: float, burst: int = 1) -> float:
+    """A warm-up, a rest so that no cell inherits another's heat, then queued bursts of launches between events."""
     call()
     if device == "cpu":
         time.sleep(rest)
         return statistics.median(wall_ms(call) for _ in range(runs))
+    queueing_ms = runs * burst * wall_ms(call, 2) if burst > 1 else 0
     torch.cuda.synchronize()
     time.sleep(rest)
-    torch.cuda._sleep(HEAD_START_CYCLES)  # Python queues every launch before the first one starts.
-    pairs = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
-    for begin, end in pairs:
-        begin.record()
-        call()
-        end.record()
+    # Python queues every launch before the first one starts.
+    torch.cuda._sleep(int(CYCLES_PER_MS * min(max(HEAD_START_MS, 2 * queueing_ms), LONGEST_HEAD_START_MS)))
+    pairs = [between_events(call, burst) for _ in range(runs)]
     torch.cuda.synchronize()
-    return statistics.median(float(begin.elapsed_time(end)) for begin, end in pairs)
+    return statistics.median(float(begin.elapsed_time(end)) for begin, end in pairs) / burst
+
+
+def sustained_ms(call: Callable[[], object], device: str, seconds: float) -> float:
+    """The mean time of a call in the second half of so many seconds of launches, when the clocks have settled."""
+    calls = math.ceil(500 * seconds / median_ms(call, device, 3, 0))
+    for _ in range(calls):
+        call()
+    if device == "cpu":
+        return wall_ms(call, calls)
+    begin, end = between_events(call, calls)
+    torch.cuda.synchronize()
+    return float(begin.elapsed_time(end)) / calls
+
+
+class Kept(Generic[T]):
+    """A call that keeps its last result."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self.call = call
+
+    def __call__(self) -> None:
+        vars(self).pop("result", None)  # First, so that each call finds the memory of the one before.
+        self.result = self.call()
 
 
 def timed(call: Callable[[], T], device: str, runs: int, rest: float) -> tuple[float, T]:
     """`median_ms`, and the result of the last timed call."""
-    results: list[T] = []
-
-    def keep() -> None:
-        results.clear()  # First, so that each call finds the memory of the one before.
-        results.append(call())
-
-    return median_ms(keep, device, runs, rest), results[0]
+    kept = Kept(call)
+    return median_ms(kept, device, runs, rest), kept.result
 
 
 def host_us(call: Callable[[], object], device: str, runs: int) -> float:

@@ -48,7 +48,7 @@ pub fn run(experiments: bool) -> Result<()> {
     command(torch_python()?).args(pip).arg(bundle.join("python/site")).run()?;
     let folders = [cache::files_under(&root().join("bench"))?, cache::files_under(&root().join("python/tests"))?];
     for file in folders.concat() {
-        if file.extension().is_some_and(|extension| extension == "py") {
+        if file.extension().is_some_and(|extension| extension == "py" || extension == "json") {
             cache::copy_file(&file, &bundle.join(file.strip_prefix(root())?))?;
         }
     }
