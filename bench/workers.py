@@ -6,6 +6,7 @@ A contender that crashes or hangs takes only its process with it, and a new one 
 import multiprocessing
 import os
 import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
@@ -23,6 +24,19 @@ class Lost(Exception):
     """A worker crashed, hung, or can no longer use the device."""
 
 
+def start() -> None:
+    """A worker's first step. It must not keep the device after its parent is killed."""
+
+    def follow_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    warnings.simplefilter("ignore")  # PyTorch warns of each back end that is off or refuses.
+
+
 class Worker:
     """A process that starts when it is first needed, and again after it is lost."""
 
@@ -32,8 +46,7 @@ class Worker:
 
     def submit(self, function: Callable[..., T], *arguments: object) -> "Future[T]":
         if self.process is None:
-            # PyTorch warns of each back end that is off or refuses.
-            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), warnings.simplefilter, ("ignore",))
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start)
             self.process = pool, pool.submit(os.getpid)
         try:
             return self.process[0].submit(function, *arguments)
