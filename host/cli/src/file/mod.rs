@@ -2,10 +2,12 @@
 
 mod cache;
 mod extras;
+mod metadata;
 mod names;
 mod output;
 mod types;
 
+pub use metadata::Metadata;
 pub use output::{Named, require_writable, write};
 
 use crate::cache::KvCache;

@@ -7,7 +7,7 @@ mod outcome;
 use crate::args::RunArgs;
 use crate::device;
 use crate::failure::{Result, refuse};
-use crate::file::{self, InputFile};
+use crate::file::{self, InputFile, Metadata};
 use crate::inputs::Inputs;
 use crate::progress::Progress;
 use crate::report::{self, Report, notice};
@@ -73,6 +73,7 @@ fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Sha
             _ => {}
         }
         note_overruled_flags(args, &shape);
+        note_metadata(args, &shape, Metadata::read(&map));
         let (shape, inputs) = file.load(shape)?;
         return Ok((vec![shape], inputs));
     }
@@ -84,6 +85,17 @@ fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Sha
     let _progress = Progress::new("generating inputs");
     let inputs = Inputs::generate(shapes[0].types, args.layout, &shapes, args.sizes.seed);
     Ok((shapes, inputs))
+}
+
+/// The flags alone set the mask and the scale, so this names those that a captured layer needs.
+fn note_metadata(args: &RunArgs, shape: &Shape, metadata: Metadata) {
+    if metadata.causal == Some(true) && !args.causal {
+        notice("note: the file's metadata says that it is causal; add --causal to run it so");
+    }
+    let usual = (shape.inputs[0][3] as f32).sqrt().recip();
+    if let Some(scale) = metadata.scale.filter(|scale| args.scale.is_none() && (scale / usual - 1.0).abs() > 1e-6) {
+        notice(format_args!("note: the file's metadata has a scale of its own; add --scale {scale} to use it"));
+    }
 }
 
 fn note_overruled_flags(args: &RunArgs, shape: &Shape) {

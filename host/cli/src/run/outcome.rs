@@ -24,6 +24,8 @@ pub struct Outcome {
     options: Options,
     plan: Plan,
     forward: Measurement,
+    /// The rows that the fallback computed again. They are not counted in a call that appends.
+    redone_rows: Option<usize>,
     comparison: Option<Comparison>,
     gradients: Option<Gradients>,
 }
@@ -54,11 +56,14 @@ impl Outcome {
         let backward = || Gradients::of(args, device, inputs, (&call, outputs.as_ref()), &shape, options);
         let mut gradients = shape.backward.then(backward).transpose()?;
         let mut tensors = gradients.as_mut().map(|gradients| take(&mut gradients.tensors)).unwrap_or_default();
+        // Counting takes a pass of its own, whose output gets this one's memory.
+        drop(call);
+        let redone_rows = (!shape.appends()).then(|| uploaded.redone_rows(&shape, options)).transpose()?;
         if let Some((path, outputs)) = args.output.as_ref().zip(outputs) {
             tensors.extend(Named::outputs(outputs).into_iter().chain(uploaded.caches(&shape)?));
             file::write(path, &tensors)?;
         }
-        Ok(Self { shape, options, plan, forward, comparison, gradients })
+        Ok(Self { shape, options, plan, forward, redone_rows, comparison, gradients })
     }
 
     pub fn failure(&self) -> Option<Failure> {
@@ -91,6 +96,7 @@ impl Outcome {
         let mut object = json!({
             "milliseconds": milliseconds,
             "launches": launches,
+            "redone_rows": self.redone_rows,
             "tflops": self.tflops(),
             "gigabytes_per_second": self.gigabytes_per_second(),
             "memory": {
@@ -150,6 +156,7 @@ impl Outcome {
             let (load, call) = (bytes(load as f64), bytes(call as f64));
             lines.push(format!("         free memory fell by {call} in the call, and {load} when the kernel loaded"));
         }
+        lines.extend(self.redone_rows.map(|rows| format!("redone   {rows} of {} rows, by the fallback", shape.rows())));
         match self.comparison {
             None => lines.push("check    skipped".into()),
             Some(comparison) => {
