@@ -9,6 +9,7 @@ use crate::shape::Layout;
 use clap::error::ErrorKind;
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use ferroflash::{Arch, DType, Softmax};
+use serde::Deserialize;
 use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -166,7 +167,7 @@ pub struct BenchArgs {
     /// Head dims [default: those of 64,128,256 that have a kernel]
     #[arg(long, value_name = "N,..", value_delimiter = ',')]
     pub head_dim: Vec<usize>,
-    /// Types: f16, bf16, e4m3 [default: bf16; all with --errors]
+    /// Types: f16, bf16, e4m3 [default: bf16; f16 too for --cases scores; all with --errors]
     #[arg(long, value_delimiter = ',', value_parser = dtype)]
     pub dtype: Vec<DType>,
     /// Types of the keys and values: e4m3, or the queries' [default: --dtype]
@@ -188,6 +189,16 @@ pub struct BenchArgs {
         "value_dim", "head_dim", "dtype", "kv_dtype", "FeatureArgs", "CacheArgs", "SplitArgs",
     ])]
     pub grid: Vec<String>,
+    /// Time these groups of built-in cases in place of the grid
+    #[arg(long, value_name = "GROUP,..", value_delimiter = ',', help_heading = None)]
+    #[arg(conflicts_with_all = [
+        "study", "grid", "mask", "causal", "seqlen", "seqlen_k", "batch", "heads", "kv_heads", "value_dim", "head_dim",
+        "kv_dtype", "FeatureArgs", "CacheArgs", "SplitArgs",
+    ])]
+    pub cases: Vec<Group>,
+    /// With --cases: only those whose names contain one of these
+    #[arg(long = "match", value_name = "SUBSTRING,..", value_delimiter = ',', help_heading = None)]
+    pub matches: Vec<String>,
     #[command(flatten)]
     pub study: StudyArgs,
 }
@@ -211,7 +222,7 @@ pub struct StudyArgs {
         "dtype", "FeatureArgs", "CacheArgs", "batch_invariant", "max_seqlen_q", "BackwardArgs",
     ])]
     pub decode: bool,
-    /// With --ablation or --errors: safetensors files to run too, causally
+    /// With --ablation or --errors: safetensors files to run too, under --mask, or else their own, or else causally
     #[arg(long, value_name = "FILE", num_args = 1..)]
     pub input: Vec<PathBuf>,
     /// With --tune: only the kernels whose names contain one of these
@@ -233,6 +244,15 @@ pub enum Deal {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Group {
+    /// The shapes of well-known models
+    Models,
+    /// Large logits and NaNs, in all heads and in one
+    Scores,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Mask {
     None,
     Causal,

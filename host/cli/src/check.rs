@@ -45,6 +45,12 @@ impl Answers {
         Ok(Self { all, late })
     }
 
+    /// Leaves out the rows that have no right answer.
+    pub fn without(self, is_void: impl Fn(Row) -> bool) -> Self {
+        let rest = |expected: Expected| expected.subset(|expected| !is_void(expected.row));
+        Self { all: rest(self.all), late: self.late.map(rest).filter(|late| !late.rows().is_empty()) }
+    }
+
     pub fn rows(&self) -> impl Iterator<Item = Row> {
         self.all.rows().iter().map(|expected| expected.row)
     }

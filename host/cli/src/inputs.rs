@@ -30,7 +30,8 @@ impl Inputs {
     }
 
     /// These 16-bit inputs with `change(tensor, index, value)` applied, rounded to a 16-bit `dtype`.
-    pub fn map(&self, dtype: DType, change: fn(usize, usize, f32) -> f32) -> Result<Self> {
+    pub fn map(&self, dtype: DType, change: impl Fn(usize, usize, f32) -> f32 + Sync) -> Result<Self> {
+        let change = &change;
         let changed =
             |tensor: usize| self.tensors[tensor].widened().enumerate().map(move |(i, x)| change(tensor, i, x));
         if let Some(x) = (0..self.tensors.len()).find_map(|tensor| overflowing(dtype, changed(tensor))) {

@@ -1,16 +1,17 @@
 //! The problems that `bench` runs.
 
+use super::data::{DATA, Grid};
+use super::logits::Logits;
 use crate::args::{BenchArgs, Mask};
 use crate::cache::AppendArgs;
 use crate::failure::{Result, refuse};
-use crate::file::{self, InputFile};
+use crate::file::{self, InputFile, Metadata};
 use crate::inputs::Inputs;
 use crate::shape::{Layout, Shape};
 use crate::types::Types;
 use crate::{backward, device, quantise, report};
 use ferroflash::{Arch, BackwardPlan, DType, Device, Options, Plan};
 use serde_json::Value;
-use std::path::PathBuf;
 
 pub const LAYOUT: Layout = Layout::Bshd;
 const EMULATOR_LENGTHS: [usize; 1] = [256];
@@ -26,22 +27,42 @@ pub struct Defaults {
     pub width: usize,
 }
 
-pub const STANDARD: Defaults = Defaults {
-    head_dims: &[64, 128, 256],
-    masks: &[Mask::None, Mask::Causal],
-    lengths: &[1024, 4096, 16384],
-    tokens: 16384,
-    width: 2048,
-};
+impl Defaults {
+    pub fn standard() -> Self {
+        let Grid { head_dims, masks, lengths, tokens, width } = &DATA.grid;
+        Self { head_dims, masks, lengths, tokens: *tokens, width: *width }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Cell {
     pub shape: Shape,
     /// The mask, the softcap and the splits.
     options: Options,
+    /// Of a case of `--cases`.
+    name: Option<&'static str>,
+    /// What becomes of the N(0, 1) inputs.
+    pub logits: Option<Logits>,
 }
 
 impl Cell {
+    pub fn new(shape: Shape, options: Options) -> Self {
+        Self { shape, options, name: None, logits: None }
+    }
+
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name: Some(name), ..self }
+    }
+
+    pub fn with_logits(self, logits: Logits) -> Self {
+        Self { logits: Some(logits), ..self }
+    }
+
+    /// Its name, if it is a case of `--cases`.
+    pub fn case(&self) -> Option<String> {
+        self.logits.map(|logits| logits.to_string()).or(self.name.map(String::from))
+    }
+
     pub fn options(&self) -> Options {
         self.options
     }
@@ -92,6 +113,10 @@ pub fn or<'a, T>(given: &'a [T], default: &'a [T]) -> &'a [T] {
     if given.is_empty() { default } else { given }
 }
 
+fn masks<'a>(args: &'a BenchArgs, default: &'a [Mask]) -> &'a [Mask] {
+    if args.causal { &[Mask::Causal] } else { or(&args.mask, default) }
+}
+
 /// The pairs of `--dtype` and `--kv-dtype`.
 pub fn types(args: &BenchArgs) -> Result<Vec<Types>> {
     Types::pairs(or(&args.dtype, &[DType::Bf16]), &args.kv_dtype)
@@ -108,7 +133,7 @@ pub fn groups_of(types: &[Types], args: &BenchArgs, device: &Device, defaults: &
     let lengths = or(&args.sizes.seqlen, if args.cache.cache_seqlens.is_empty() { lengths } else { &[1] });
     // A packed batch brings its own lengths.
     let lengths = if args.features.packed.is_empty() { lengths } else { &lengths[..1] };
-    let masks = if args.causal { &[Mask::Causal][..] } else { or(&args.mask, defaults.masks) };
+    let masks = masks(args, defaults.masks);
     let share = |total: usize, each: usize| total.checked_div(each).unwrap_or(1).max(1);
     let group = |types, dim| {
         let cell = |mask, length| {
@@ -121,7 +146,7 @@ pub fn groups_of(types: &[Types], args: &BenchArgs, device: &Device, defaults: &
             let shape = args.features.apply(shape, args.sizes.seed)?;
             let shape = args.backward.apply(args.cache.apply(shape, &args.sizes, &AppendArgs::default())?)?;
             args.split.admit(&shape)?;
-            Ok(Cell { shape, options: args.split.apply(args.features.options().causal(mask == Mask::Causal)) })
+            Ok(Cell::new(shape, args.split.apply(args.features.options().causal(mask == Mask::Causal))))
         };
         masks.iter().flat_map(|&mask| lengths.iter().map(move |&length| cell(mask, length))).collect()
     };
@@ -136,9 +161,12 @@ pub fn families(args: &BenchArgs, device: &Device) -> Vec<Arch> {
     [Arch::Sm80, Arch::Sm90].into_iter().filter(wanted).collect()
 }
 
-/// The files of `--input`, as causal problems in the 16 bits of `types.q`. If that is e4m3, they keep their own.
+/// The files of `--input`, in the 16 bits of `types.q`. If that is e4m3, they keep their own.
+///
+/// Each has its own scale, and runs under the masks that were asked for, or else its own, or else a causal one.
 pub fn files(args: &BenchArgs, device: &Device, types: Types) -> Result<Vec<(Cell, Inputs)>> {
-    let load = |path: &PathBuf| {
+    let mut problems = Vec::new();
+    for path in &args.study.input {
         let map = file::map(path)?;
         let file = InputFile::parse(path, &map, LAYOUT, types.out.into())?;
         if file.shape.types.has_e4m3() {
@@ -155,10 +183,13 @@ pub fn files(args: &BenchArgs, device: &Device, types: Types) -> Result<Vec<(Cel
         }
         let dtype = if types.q == DType::E4m3 { file.shape.types.q } else { types.q };
         let shape = args.features.apply(Shape { types: dtype.into(), ..file.shape }, args.sizes.seed)?;
-        let options = args.features.options().causal(true);
-        Shape { types, ..shape }.plan(device, LAYOUT, options)?;
-        device::require_room(device, shape.bytes())?;
-        Ok((Cell { shape, options }, file.load(file.shape)?.1.map(dtype, |_, _, value| value)?))
-    };
-    args.study.input.iter().map(load).collect()
+        let Metadata { causal, scale } = Metadata::read(&map);
+        for &mask in masks(args, if causal == Some(false) { &[Mask::None] } else { &[Mask::Causal] }) {
+            let options = args.features.options().causal(mask == Mask::Causal).scale(scale);
+            Shape { types, ..shape }.plan(device, LAYOUT, options)?;
+            device::require_room(device, shape.bytes())?;
+            problems.push((Cell::new(shape, options), file.load(file.shape)?.1.map(dtype, |_, _, value| value)?));
+        }
+    }
+    Ok(problems)
 }

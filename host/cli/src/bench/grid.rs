@@ -1,6 +1,7 @@
 //! Plain `bench`: the chosen families and modes on every cell.
 
-use super::cells::{self, Cell, STANDARD, or};
+use super::cases;
+use super::cells::{self, Cell, Defaults, or};
 use super::method::Method;
 use crate::args::{self, BenchArgs, Cli, Command};
 use crate::failure::{Result, refuse};
@@ -23,13 +24,15 @@ struct Entry {
 
 /// The options of one `--grid`, with the command's seed and pass.
 fn parse_grid(text: &str, whole: &BenchArgs) -> Result<BenchArgs> {
-    const WHOLE_COMMAND: [&str; 18] = [
+    const WHOLE_COMMAND: [&str; 20] = [
         "--device",
         "--runs",
         "--rest",
         "--seed",
         "--json",
         "--grid",
+        "--cases",
+        "--match",
         "--help",
         "--backward",
         "--deterministic",
@@ -71,8 +74,12 @@ fn entries(args: &BenchArgs, grid: usize, device: &Device) -> Result<Vec<Vec<Ent
             })
             .collect()
     };
-    let mut groups: Vec<Vec<_>> =
-        cells::groups(args, device, &STANDARD)?.iter().map(|group| group.iter().map(of_cell).collect()).collect();
+    let groups = if args.cases.is_empty() {
+        cells::groups(args, device, &Defaults::standard())?
+    } else {
+        vec![cases::cells(args, device)?]
+    };
+    let mut groups: Vec<Vec<_>> = groups.iter().map(|group| group.iter().map(of_cell).collect()).collect();
     let runs = |group: &Vec<Vec<Entry>>| group.iter().flatten().any(|entry| entry.plan.is_ok());
     if let (false, Err(reason)) = (groups.iter().any(runs), &groups[0][0][0].plan) {
         refuse!("{reason}");
@@ -135,6 +142,9 @@ impl Entry {
         let flops = self.cell.shape.flops(self.options);
         report::extend(&mut object, json!({ "config": self.config(), "grid": self.grid, "flops": flops }));
         report::extend(&mut object, self.cell.to_json());
+        if let Some(case) = self.cell.case() {
+            object["case"] = case.into();
+        }
         if let Ok(plan) = &self.plan {
             report::extend(&mut object, report::plan_json(plan));
         }
@@ -164,7 +174,7 @@ impl Entry {
             &self.config(),
             &time,
             &speed,
-            &[vec![note], self.features(), bandwidth].concat().join(", "),
+            &[Vec::from_iter(self.cell.case()), vec![note], self.features(), bandwidth].concat().join(", "),
         ])
     }
 
@@ -176,7 +186,10 @@ impl Entry {
     /// What the columns do not show.
     fn features(&self) -> Vec<String> {
         let (shape, (head_dim, value_dim)) = (&self.cell.shape, self.cell.dims());
+        let ([[_, queries, heads, _], [_, keys, kv_heads, _], _], is_case) = (shape.inputs, self.cell.case().is_some());
         let others = [
+            (is_case && keys != queries, format!("{keys} keys")),
+            (is_case && kv_heads != heads, format!("{kv_heads} KV heads")),
             (shape.types.kv != shape.types.q, format!("{} keys and values", shape.types.kv)),
             (shape.is_packed(), "packed".into()),
             (shape.extras.alibi_slopes.is_some(), "ALiBi".into()),

@@ -42,6 +42,7 @@ impl<'a> Arena<'a> {
         // Answers for this mode serve every mode.
         let options = cell.options().softmax(Softmax::TensorFull);
         let answers = Answers::compute(inputs, &cell.shape, options, sample, &Progress::hidden())?;
+        let answers = answers.without(|row| cell.logits.is_some_and(|logits| logits.sees_nan(&cell, row)));
         Ok(Self { device, cell, call: uploaded.call(&cell.shape, options)?, answers })
     }
 
@@ -53,6 +54,9 @@ impl<'a> Arena<'a> {
         self.device.synchronize()?;
         std::thread::sleep(rest);
         let milliseconds = self.call.time(self.device, runs)?;
+        if let Some(logits) = self.cell.logits.filter(|logits| logits.has_nan()) {
+            logits.check_nans(&self.cell, &self.call.download()?)?;
+        }
         Ok((milliseconds, self.answers.compare_on_device(&self.call, (&plan).into())?))
     }
 
@@ -107,30 +111,31 @@ impl<'a> Method<'a> {
         if contenders.is_empty() {
             return Vec::new();
         }
+        self.try_time(cell, contenders).unwrap_or_else(|failure| vec![Err(failure.to_string()); contenders.len()])
+    }
+
+    /// Fails if the cell's inputs or answers cannot be made.
+    fn try_time(&mut self, cell: &Cell, contenders: &[Options]) -> Result<Vec<Time>> {
         let Self { device, runs, rest, seed, .. } = *self;
-        if cell.shape.backward {
-            let mut arena = self.inputs(cell.shape.types).map(|inputs| BackwardArena::new(device, *cell, inputs, seed));
-            let mut time = |options| match &mut arena {
-                Ok(arena) => arena.time(options, runs, rest).map_err(|failure| failure.to_string()),
-                Err(failure) => Err(failure.to_string()),
-            };
-            return contenders.iter().map(|&options| time(options)).collect();
-        }
-        let arena = self
-            .inputs(cell.shape.types)
-            .and_then(|(inputs, uploaded)| Arena::new(device, *cell, (inputs, uploaded), (CHECKED_ROWS, seed)));
-        let mut arena = match arena {
-            Ok(arena) => arena,
-            Err(failure) => return vec![Err(failure.to_string()); contenders.len()],
+        let normal = self.inputs(cell.shape.types)?;
+        let changed = cell.logits.map(|logits| logits.apply(&cell.shape, &normal.0)).transpose()?;
+        let changed = changed.map(|inputs| inputs.upload(device).map(|uploaded| (inputs, uploaded))).transpose()?;
+        let both @ (inputs, uploaded) = changed.as_ref().unwrap_or(normal);
+        let each = |time: &mut dyn FnMut(Options) -> Result<f64>| {
+            Ok(contenders.iter().map(|&options| time(options).map_err(|failure| failure.to_string())).collect())
         };
-        let mut time = |options| {
+        if cell.shape.backward {
+            let mut arena = BackwardArena::new(device, *cell, both, seed);
+            return each(&mut |options| arena.time(options, runs, rest));
+        }
+        let mut arena = Arena::new(device, *cell, (inputs, uploaded), (CHECKED_ROWS, seed))?;
+        each(&mut |options| {
             if !device.is_emulator() {
                 arena.warm_up(options)?;
             }
             let (milliseconds, comparison) = arena.run(options, runs, rest)?;
             if comparison.passed() { Ok(milliseconds) } else { Err(Failure::Failed(format!("wrong on {comparison}"))) }
-        };
-        contenders.iter().map(|&options| time(options).map_err(|failure| failure.to_string())).collect()
+        })
     }
 
     pub fn report(&self, cells: Vec<Value>, failures: usize) -> Report {

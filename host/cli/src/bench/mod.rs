@@ -2,10 +2,13 @@
 
 mod ablation;
 mod backward;
+mod cases;
 mod cells;
+mod data;
 mod decode;
 mod errors;
 mod grid;
+mod logits;
 mod method;
 mod sweep;
 mod tune;
@@ -18,6 +21,7 @@ pub fn bench(args: &BenchArgs, json: bool) -> Result<Report> {
     let study = &args.study;
     let dependent = [
         ("--input", study.input.len(), study.ablation || study.errors, "--ablation or --errors"),
+        ("--match", args.matches.len(), !args.cases.is_empty(), "--cases"),
         ("--kernel", study.kernel.len(), study.tune, "--tune"),
         ("--deal", study.deal.len(), study.tune, "--tune"),
         ("--tail", study.tail.len(), study.tune, "--tune"),

@@ -1,6 +1,6 @@
 //! `bench --tune`: every kernel that suits a cell, crossed with the ways to launch it.
 
-use super::cells::{self, Cell, STANDARD};
+use super::cells::{self, Cell, Defaults};
 use super::method::Method;
 use super::sweep::{self, Choice, Contender, Passes, Sweep};
 use crate::args::{BenchArgs, Deal, StudyArgs};
@@ -25,7 +25,7 @@ pub fn tune(args: &BenchArgs, device: &Device, json: bool) -> Result<Report> {
         let contenders = kernels.flat_map(|kernel| launches.iter().map(move |&launch| Contender::new(kernel, launch)));
         Sweep { contenders: contenders.collect(), cells }
     };
-    let sweeps = cells::groups(args, device, &STANDARD)?.into_iter().map(sweep).collect();
+    let sweeps = cells::groups(args, device, &Defaults::standard())?.into_iter().map(sweep).collect();
     let sweeps = sweep::admit(sweeps, device, !args.head_dim.is_empty() && names.is_empty())?;
     run(args, device, sweeps, json)
 }
@@ -39,7 +39,7 @@ pub fn backward(args: &BenchArgs, device: &Device, json: bool) -> Result<Report>
     }
     let chosen = known.into_iter().filter(|known| names.is_empty() || names.iter().any(|name| known.contains(name)));
     let (replacements, mut sweeps) = (Vec::from_iter([None].into_iter().chain(chosen.map(Some))), Vec::new());
-    for cells in cells::groups(args, device, &STANDARD)? {
+    for cells in cells::groups(args, device, &Defaults::standard())? {
         let mut contenders = Vec::new();
         for arch in cells::families(args, device) {
             let options = cells[0].options().arch(arch);

@@ -2,9 +2,11 @@
 
 mod backward;
 mod caches;
+mod cases;
 mod commands;
 mod files;
 mod fp8;
+mod layers;
 mod merge;
 mod studies;
 

@@ -1,5 +1,6 @@
 //! The batches that `bench --decode` times, and where their caches lie.
 
+use crate::bench::data::{DATA, Run};
 use crate::cache::KvCache;
 use crate::extras::{Extras, Table};
 use crate::failure::Result;
@@ -16,22 +17,8 @@ const PAGE_SIZE: usize = 16;
 /// A case's caches add up to this many bytes, so that the L2 cache holds none of them when its turn comes.
 const ROTATED_BYTES: usize = 1 << 28;
 
-/// So many sequences, of so many queries and keys each.
-type Run = (usize, usize, usize);
 type Batch = (&'static str, &'static [Run]);
 
-const BATCHES: &[Batch] = &[
-    ("uniform", &[(1, 1, 1024)]),
-    ("uniform", &[(1, 1, 8192)]),
-    ("uniform", &[(1, 1, 131072)]),
-    ("uniform", &[(16, 1, 4096)]),
-    ("uniform", &[(64, 1, 8192)]),
-    ("uniform", &[(256, 1, 1024)]),
-    ("skewed", &[(63, 1, 1024), (1, 1, 131072)]),
-    ("mixed", &[(255, 1, 1024), (1, 2048, 2048)]),
-    ("speculative", &[(64, 4, 8192)]),
-    ("invariant", &[(64, 1, 8192)]),
-];
 const EMULATOR_BATCHES: &[Batch] = &[
     ("uniform", &[(1, 1, 40)]),
     ("skewed", &[(2, 1, 16), (1, 1, 150)]),
@@ -53,7 +40,8 @@ pub struct Case {
 
 /// Each batch, contiguous and then paged, in each of the types.
 pub fn cases(is_emulator: bool, types: &[Types], seed: u64) -> Result<Vec<Case>> {
-    let (batches, rotated_bytes) = if is_emulator { (EMULATOR_BATCHES, 0) } else { (BATCHES, ROTATED_BYTES) };
+    let full: Vec<Batch> = DATA.decode.iter().map(|batch| (&batch.name[..], &batch.runs[..])).collect();
+    let (batches, rotated_bytes) = if is_emulator { (EMULATOR_BATCHES, 0) } else { (&full[..], ROTATED_BYTES) };
     let kinds = batches.iter().flat_map(|&batch| [false, true].map(|paged| (batch, paged)));
     let of_kind = |(batch, paged)| types.iter().map(move |&types| Case::new(batch, paged, types, rotated_bytes, seed));
     kinds.flat_map(of_kind).collect()
