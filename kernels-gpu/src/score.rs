@@ -90,7 +90,13 @@ impl ScoreMod {
         }
         dots.scale_rows([self.factor; 2]);
         if self.softcap > if PRECISE { 0.0 } else { LARGEST_QUICK_CAP } {
-            dots.update(|x, _, _| self.softcap * precise_tanh(x));
+            // The fences keep ptxas from working on more scores at once than there are registers for.
+            for fragment in dots.fragments_mut() {
+                *fragment = fragment.map(|x| self.softcap * precise_tanh(x));
+                if !PRECISE {
+                    arch::scheduling_fence(self.is_active - 1);
+                }
+            }
         } else if !PRECISE && self.is_capped() {
             dots.update(|x, _, _| quick_tanh(x, self.softcap));
         }

@@ -26,14 +26,14 @@ impl Tensor {
     }
 }
 
-/// The f32 factors that turn an e4m3 tensor's numbers into those that they stand for. Strides count elements.
+/// The f32 factors that turn an e4m3 tensor's numbers into those that they stand for. Strides are in bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Descale {
     /// 0 if every factor is 1.
     pub address: u64,
-    pub batch_stride: u32,
-    pub head_stride: u32,
+    pub batch_stride: u64,
+    pub head_stride: u64,
 }
 
 impl Descale {
@@ -43,7 +43,7 @@ impl Descale {
     /// It is readable.
     #[inline]
     pub(crate) unsafe fn at(&self, batch: u32, kv_head: u32) -> f32 {
-        let index = batch as u64 * self.batch_stride as u64 + kv_head as u64 * self.head_stride as u64;
-        if self.address == 0 { 1.0 } else { f32::from_bits(arch::load_global(self.address + 4 * index)) }
+        let offset = batch as u64 * self.batch_stride + kv_head as u64 * self.head_stride;
+        if self.address == 0 { 1.0 } else { f32::from_bits(arch::load_global(self.address + offset)) }
     }
 }

@@ -190,7 +190,7 @@ fn descale(name: &str, view: Option<&View>) -> Result<Descale> {
     let stride = |from_end: usize| {
         let stride = shape.len().checked_sub(from_end).filter(|&axis| shape[axis] > 1).map_or(0, |axis| strides[axis]);
         require!(stride <= u32::MAX.into(), "the list of strides of {name}", "{strides:?}", "strides under 2^32");
-        Ok(stride as u32)
+        Ok(stride * size_of::<f32>() as u64)
     };
     let address = aligned(name, view.address(), size_of::<f32>() as u64)?;
     Ok(Descale { address, batch_stride: stride(2)?, head_stride: stride(1)? })

@@ -146,7 +146,7 @@ unsafe fn accumulate<C: Config>(
 #[inline]
 unsafe fn start_loading<C: Config>(params: &Params, kept: u32, step: u32, (head, block): (u32, u32)) {
     // What follows from a load stays out of the main loop's registers: the tile, and by its zero the thread's place.
-    let (tile @ WorkTile { sequence, .. }, [zero, _]) = WorkTile::load(kept);
+    let (tile @ WorkTile { sequence, .. }, zero) = (WorkTile::load(kept).0, WorkTile::opaque_zero(kept));
     let threads = Threads { count: threads::<C>(), own: arch::thread_idx() + zero };
     let (head, start) = (tile.kv_head * params.heads + head, block * C::Block::N as u32);
     for i in 0..2 {
@@ -162,7 +162,7 @@ unsafe fn fetch_stats<C: Config>(params: &Params, kept: u32, (head, block): (u32
     if !C::PASS.is_over_keys() {
         return RowStats::default();
     }
-    let ((tile, [zero, _]), size) = (WorkTile::load(kept), C::Block::N as u32);
+    let (tile, zero, size) = (WorkTile::load(kept).0, WorkTile::opaque_zero(kept), C::Block::N as u32);
     RowStats::of_streamed(
         &params.stats,
         &tile,
@@ -176,7 +176,7 @@ unsafe fn fetch_stats<C: Config>(params: &Params, kept: u32, (head, block): (u32
 #[inline]
 unsafe fn finish_loading<C: Config>(kept: u32, step: u32, row_stats: RowStats) {
     if C::PASS.is_over_keys() {
-        let [zero, _] = WorkTile::load(kept).1;
+        let zero = WorkTile::opaque_zero(kept);
         stage::<C>(step).1.store::<C::Block>(arch::thread_idx() + zero, 0, row_stats);
     }
     arch::cp_async_commit();

@@ -4,7 +4,7 @@ use super::stats::RowStats;
 use super::step::Fragment;
 use super::{Config, Params};
 use crate::tile::{Accumulator, Extent, FLUSH_INTERVAL, GlobalRows, Product};
-use crate::work::Rows;
+use crate::work::SharedRows;
 use core::ops::Range;
 
 /// dQ or dK before the scale, and dV. One that the pass does not make takes no registers.
@@ -33,10 +33,10 @@ impl<C: Config> Gradients<C> {
     /// As the methods of [`Fragment`]. It is called whenever it [is due](Self::is_due) and more blocks follow.
     #[inline]
     pub unsafe fn flush(&mut self, params: &Params, fragment: &Fragment<C>, blocks: u32) {
-        let rows = fragment.mask.rows.load();
-        self.merge(params, &rows, blocks);
+        let rows = fragment.mask.rows;
+        self.merge(params, rows, blocks);
         for i in Self::computed() {
-            Self::second_level(params, &rows, i).take_from(&mut self.0[i]);
+            Self::second_level(params, rows, i).take_from(&mut self.0[i]);
         }
     }
 
@@ -46,8 +46,8 @@ impl<C: Config> Gradients<C> {
     /// As [`Self::flush`].
     #[inline]
     pub unsafe fn store(mut self, params: &Params, fragment: &Fragment<C>, blocks: u32) {
+        self.merge(params, fragment.mask.rows, blocks);
         let rows = fragment.mask.rows.load();
-        self.merge(params, &rows, blocks);
         let factors = fragment.finish(&rows);
         // A P of 0 does not cancel a NaN in a row of padding.
         let is_masked = params.window.fully_masked_rows(&rows);
@@ -63,7 +63,7 @@ impl<C: Config> Gradients<C> {
 
     /// Adds what earlier flushes took.
     #[inline]
-    unsafe fn merge(&mut self, params: &Params, rows: &Rows, blocks: u32) {
+    unsafe fn merge(&mut self, params: &Params, rows: SharedRows, blocks: u32) {
         if blocks > Self::INTERVAL {
             for i in Self::computed() {
                 Self::second_level(params, rows, i).add_to(&mut self.0[i], [1.0; 2]);
@@ -73,12 +73,12 @@ impl<C: Config> Gradients<C> {
 
     /// A row that finds its own maximum is not flushed, since its dQ may still be rescaled.
     #[inline]
-    unsafe fn second_level(params: &Params, rows: &Rows, index: usize) -> GlobalRows {
+    unsafe fn second_level(params: &Params, rows: SharedRows, index: usize) -> GlobalRows {
         let all = rows.in_tensor(&params.gradients[index], params.dims[index]);
         if C::PASS.is_over_keys() {
             return all;
         }
-        all.only_if(RowStats::of_rows(&params.stats, rows).map(|stats| stats.finds_max == 0))
+        all.only_if(RowStats::of_rows(&params.stats, &rows.load()).map(|stats| stats.finds_max == 0))
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use crate::params::Forward;
 use crate::score::ScoreMod;
 use crate::softmax::OnlineSoftmax;
 use crate::split::Split;
-use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, warp, widening};
+use crate::tile::{Accumulator, Extent, FLUSH_INTERVAL, N, Operand, Shared, Threads, warp, widening};
 use crate::work::{SharedRows, WorkTile};
 
 /// How the warps divide a tile: by fragments of rows first, and those left over by keys.
@@ -52,7 +52,7 @@ impl WarpLayout {
 ///
 /// # Safety
 /// The whole block calls it, converged, under the kernel's contract, and nothing else uses shared memory.
-#[inline]
+#[inline(always)]
 pub unsafe fn attend<C: Config>(
     params: &Forward,
     Split { tile, blocks, .. }: &Split,
@@ -111,6 +111,7 @@ pub unsafe fn attend<C: Config>(
     let q = |step| if holds_queries { held.step(step) } else { load(warps.first_row, step) };
 
     let (mut softmax, mut values) = (OnlineSoftmax::new(), Accumulator::zero());
+    let is_long = blocks.end - blocks.start > warps.key_warps * (FLUSH_INTERVAL / C::Keys::N) as u32;
     for block in blocks.clone() {
         finish_loading();
         start_loading(block + stages - 1);
@@ -121,8 +122,13 @@ pub unsafe fn attend<C: Config>(
             let mut scores = dot_products::<C>(q, stage(block).k.part(first));
             score_mod.apply::<_, true>(&mut scores, mask.rows, start);
             mask.apply(&mut scores, start, f32::NEG_INFINITY);
-            let (p, factors) = softmax.update(scores, &score_mod, DropoutMask::ALL);
-            times_values::<C>(&p, stage(block).v.part(first), |j, product| values.scale_and_add(j, factors, product));
+            let p = softmax.update(scores, &score_mod, DropoutMask::ALL);
+            let (v, care) = (stage(block).v.part::<C::Step>(first), (is_long, params.zero));
+            if C::IS_FP8 {
+                mask.add_product(&mut values, p, &widening::Widened(v, C::FAMILY), start, care);
+            } else {
+                mask.add_product(&mut values, p, &v.cast::<C::Element>(), start, care);
+            }
             first += warps.key_warps * C::Step::N as u32;
         }
     }
@@ -138,7 +144,7 @@ pub unsafe fn attend<C: Config>(
     (WorkTile::load(address).0, score_mod)
 }
 
-/// The keys or the values of one step.
+/// The keys of one step.
 type Part<C> = Shared<<C as Config>::Cached, <C as Config>::Step, <C as Config>::Dim>;
 
 /// # Safety
@@ -152,11 +158,4 @@ unsafe fn dot_products<C: Config>(q: impl Fn(usize) -> [u32; 4], k: Part<C>) -> 
         warp::add_transposed_product(&mut scores, 1, |_, step| q(step), k);
     }
     scores[0]
-}
-
-/// # Safety
-/// The warp is converged, and nothing is writing the values.
-#[inline]
-unsafe fn times_values<C: Config>(p: &Operand<C::Element, C::Step>, v: Part<C>, take: impl FnMut(usize, [f32; 4])) {
-    if C::IS_FP8 { widening::product(C::FAMILY, p, v, take) } else { warp::product(p, v.cast::<C::Element>(), take) }
 }

@@ -72,7 +72,7 @@ pub(crate) const fn shared_bytes<C: Config>() -> u32 {
 /// # Safety
 /// The launch has [`THREADS`] and [`shared_bytes`], and one block for each share and column. `params` describes valid
 /// tensors and room for the records, and its schedule has tiles of [`ROWS`] rows.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     if C::FAMILY == Family::Sm90 {
         arch::wait_for_previous_grid();
@@ -86,7 +86,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     }
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn work_on<C: Config>(params: &Params, piece: &Split) {
     let (forward, warps) = (&params.forward, WarpLayout::new::<C>(&piece.tile));
     // Only one tile leaves a share. The others that start there are one block's, and use its second counter in turn.

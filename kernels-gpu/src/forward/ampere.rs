@@ -11,7 +11,7 @@ use crate::kernel::Family;
 use crate::mask::{KeyBlocks, Mask};
 use crate::params::Forward;
 use crate::softmax::{Output, SecondLevel, Softmax};
-use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, any, lane, warp};
+use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, any, warp};
 use crate::work::{SharedRows, WorkTile};
 
 type QueryTile<C> = Shared<<C as Config>::Element, <C as Config>::Queries, <C as Config>::HeadDim>;
@@ -36,10 +36,13 @@ fn stage<C: Config>(block: u32) -> KeyStage<C> {
 }
 
 /// This thread's part of a fragment's second level.
+///
+/// # Safety
+/// The rows' tile is in shared memory.
 #[inline]
-fn second_level<C: Config>(rows: SharedRows) -> SecondLevel<C> {
+unsafe fn second_level<C: Config>(rows: SharedRows) -> SecondLevel<C> {
     let address = arch::shared_base() + QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES;
-    SecondLevel::at(address, 2 * rows.first + arch::opaque(lane()))
+    SecondLevel::at(address, 2 * rows.first + rows.opaque_lane())
 }
 
 /// One thread of the kernel.
@@ -119,13 +122,13 @@ unsafe fn attend<C: Config>(
             }
             warp::add_product(output.each_mut().map(|output| &mut output.values), count, &p, v);
         }
+        finish_loading();
         if !blocks.is_last(block) && SecondLevel::<C>::is_due(blocks.after(block)) {
             let has_flushed = SecondLevel::<C>::has_flushed(key_blocks::<C>(params, rows[0]), block);
             for i in 0..count {
                 second_level(rows[i]).flush(&mut output[i], &mut softmax[i], output_rows(params, rows[i]), has_flushed);
             }
         }
-        finish_loading();
     }
     if SecondLevel::<C>::has_flushed(key_blocks::<C>(params, rows[0]), blocks.last()) {
         (0..count).for_each(|i| second_level(rows[i]).merge(&mut output[i], &softmax[i], output_rows(params, rows[i])));

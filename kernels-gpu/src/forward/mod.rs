@@ -47,7 +47,7 @@ unsafe fn dropout_mask<C: Config, W: Extent>(params: &Forward, rows: SharedRows,
 /// The rows' tile is still in shared memory.
 #[inline]
 unsafe fn output_rows(params: &Forward, rows: SharedRows) -> GlobalRows {
-    rows.load().in_tensor(&params.out, params.value_dim)
+    rows.in_tensor(&params.out, params.value_dim)
 }
 
 /// The factor on a tile's output: dropout's on what it keeps, or the values' descale.

@@ -49,7 +49,7 @@ impl<E: Storage, Keys: Extent, D: Extent, DV: Extent> Stage<E, Keys, D, DV> {
     #[inline]
     unsafe fn start_loading_pages(&self, threads: u32, params: &Forward, kept: u32, start: u32) {
         // What follows from a load stays out of the main loop's registers: the tile, and by its zero the thread's place.
-        let (tile, [zero, _]) = WorkTile::load(kept);
+        let (tile, zero) = (WorkTile::load(kept).0, WorkTile::opaque_zero(kept));
         let (apart, threads) = (threads / 8, Threads { count: threads, own: arch::thread_idx() + zero });
         // All pages are looked up before the first copy, so that the reads overlap.
         let mut slots = [Slot::default(); MOST_PASSES];

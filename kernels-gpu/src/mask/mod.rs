@@ -1,6 +1,7 @@
 //! Which keys a query sees, which blocks of keys a tile visits, and which of those need masking.
 
 mod blocks;
+mod values;
 mod window;
 
 pub(crate) use blocks::KeyBlocks;
@@ -20,6 +21,8 @@ pub(crate) struct Mask {
     pub exists: [bool; 2],
     /// What all 16 rows see.
     common: KeyRange,
+    /// Whether that reaches the sequence's end.
+    sees_end: bool,
     /// What any of them sees.
     pub union: KeyRange,
 }
@@ -37,6 +40,7 @@ impl Mask {
             rows: kept,
             exists: rows.mine().map(|query| query.exists),
             common: KeyRange { first: bottom.first, last: top.last },
+            sees_end: top.last + 1 == rows.tile.sequence.keys as i32,
             union: KeyRange { first: top.first, last: bottom.last },
         }
     }
@@ -45,6 +49,12 @@ impl Mask {
     #[inline]
     pub fn is_partial<W: Extent>(&self, start: u32) -> bool {
         (start + W::N as u32 - 1) as i32 > self.common.last || (start as i32) < self.common.first
+    }
+
+    /// As [`Self::is_partial`], but places past the sequence's end do not count: their values are loaded as zeros.
+    #[inline]
+    fn hides_keys<W: Extent>(&self, start: u32) -> bool {
+        !self.sees_end & ((start + W::N as u32 - 1) as i32 > self.common.last) | ((start as i32) < self.common.first)
     }
 
     /// The first partial block among `block` and those that are visited after it, or -1.

@@ -80,9 +80,9 @@ impl<C: Config> Softmax<C> {
         if may_fall && let Some(max) = max::lowered::<C>(self.max, largest, self.sum, self.scale) {
             rescale = rescale.times(self.move_to(max));
         }
-        let offsets = self.offsets(self.maxes());
-        self.shift = offsets.map(|offset| offset.shift);
+        self.shift = self.offsets(self.maxes()).map(|offset| offset.shift);
         if self.has_base() {
+            let offsets = self.offsets(self.maxes().map(|max| f32::from_bits(arch::opaque(max.to_bits()))));
             scores.update(|score, row, _| score - offsets[row].base);
         }
         rescale
@@ -170,7 +170,11 @@ impl<C: Config> Softmax<C> {
             let Offset { base, shift } = offsets[row];
             let result = RowResult {
                 normaliser: arch::reciprocal(sum),
-                lse: arch::fma(base, self.natural_scale, (arch::log2(sum) - shift) * LN_2),
+                lse: arch::fma(
+                    base,
+                    if C::IS_FP8 { self.scale * LN_2 } else { self.natural_scale },
+                    (arch::log2(sum) - shift) * LN_2,
+                ),
                 is_valid: max::is_accurate::<C>(maxes[row], sum, keys[row]),
             };
             results[row] = result.unless_masked(is_masked[row]);

@@ -32,6 +32,14 @@ pub trait Element: Storage {
 
     /// The two numbers of a word.
     fn unpack(pair: u32) -> [f32; 2];
+
+    /// All ones in each half of a word that is an infinity or a NaN.
+    #[inline]
+    fn non_finite_halves(pair: u32) -> u32 {
+        let is_f16 = matches!(Self::FORMAT, Format::F16);
+        let (exponents, ones) = if is_f16 { (0x7c00_7c00, 0x0400_0400) } else { (0x7f80_7f80, 0x0080_0080) };
+        (((pair & exponents) + ones) >> 15 & 0x0001_0001) * 0xffff
+    }
 }
 
 macro_rules! element {

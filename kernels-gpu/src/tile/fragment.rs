@@ -113,14 +113,6 @@ impl<W: Extent> Accumulator<W> {
         self.update(|entry, row, _| entry * factors[row]);
     }
 
-    /// Scales the rows of fragment `j`, and adds a `product`. That takes no more instructions than the scaling alone,
-    /// and unlike the tensor cores' own addition it does not drift in a long sum.
-    #[inline]
-    pub fn scale_and_add(&mut self, j: usize, factors: [f32; 2], product: [f32; 4]) {
-        let fragment = &mut self.fragments_mut()[j];
-        *fragment = core::array::from_fn(|i| arch::fma(fragment[i], factors[i / 2], product[i]));
-    }
-
     /// Rounds to `E`.
     #[inline]
     pub fn narrow<E: Storage>(&self) -> Operand<E, W> {

@@ -1,6 +1,6 @@
 //! A fragment's rows in global memory, in 16 bits.
 
-use super::{Accumulator, Bf16, Element, Extent, Operand, column, lane};
+use super::{Accumulator, Bf16, Element, Extent, Operand};
 use crate::arch;
 
 /// The most terms that a 16-bit product's accumulator takes before it is flushed. The tensor cores cut each term off
@@ -18,6 +18,8 @@ pub struct GlobalRows {
     pub wanted: [bool; 2],
     /// Likewise the columns from this one on.
     pub columns: u32,
+    /// The thread's place in its warp.
+    pub lane: u32,
 }
 
 impl GlobalRows {
@@ -69,7 +71,7 @@ impl GlobalRows {
             }
             for row in 0..2 {
                 let (address, wanted) = self.place(quartet, row);
-                let words = transpose_in_row(arch::load_global_x4(address, wanted));
+                let words = transpose_in_row(arch::load_global_x4(address, wanted), self.lane);
                 for (j, i) in (0..8).map(|index| (index / 2, index % 2)) {
                     let entry = &mut sums.fragments_mut()[4 * quartet + j][2 * row + i];
                     *entry = arch::fma(Bf16::unpack(words[j])[i], factors[row], *entry);
@@ -81,13 +83,13 @@ impl GlobalRows {
     #[inline]
     unsafe fn store_words(&self, quartet: usize, row: usize, words: [u32; 4]) {
         let (address, wanted) = self.place(quartet, row);
-        arch::store_global_x4(address, transpose_in_row(words), wanted);
+        arch::store_global_x4(address, transpose_in_row(words, self.lane), wanted);
     }
 
     /// This lane's 16 bytes among a row's `quartet`th 32 columns, and whether they are wanted.
     #[inline]
     fn place(&self, quartet: usize, row: usize) -> (u64, bool) {
-        let first = 32 * quartet as u32 + 4 * column();
+        let first = 32 * quartet as u32 + 8 * (self.lane % 4);
         (self.addresses[row] + 2 * first as u64, self.wanted[row] & (first < self.columns))
     }
 }
@@ -97,10 +99,10 @@ impl GlobalRows {
 /// # Safety
 /// The warp is converged.
 #[inline]
-unsafe fn transpose_in_row(mut words: [u32; 4]) -> [u32; 4] {
+unsafe fn transpose_in_row(mut words: [u32; 4], lane: u32) -> [u32; 4] {
     for (low, high) in [(0, 1), (2, 3), (0, 2), (1, 3)] {
         let distance = (high - low) as u32;
-        let (a, b, upper) = (words[low], words[high], lane() & distance != 0);
+        let (a, b, upper) = (words[low], words[high], lane & distance != 0);
         let received = arch::shuffle_xor(if upper { a } else { b }, distance);
         words[low] = if upper { received } else { a };
         words[high] = if upper { b } else { received };

@@ -215,8 +215,17 @@ impl Consumer {
     /// All lanes call it, and have finished reading the stage.
     #[inline]
     pub unsafe fn release_by_lane(&mut self) {
-        arch::mbarrier_arrive(self.pipeline.empty(self.released), true);
-        self.released += 1;
+        self.release_by_lane_if(true);
+    }
+
+    /// As [`Self::release_by_lane`] if `is_done`, without a branch.
+    ///
+    /// # Safety
+    /// As [`Self::release_if`].
+    #[inline]
+    pub unsafe fn release_by_lane_if(&mut self, is_done: bool) {
+        arch::mbarrier_arrive(self.pipeline.empty(self.released), is_done);
+        self.released += is_done as u32;
     }
 
     /// As [`Self::release`] if `is_done`, without a branch.

@@ -48,21 +48,37 @@ pub unsafe fn add_product<E: Storage, K: Extent, W: Extent>(
     }
 }
 
-/// Calls `take(j, fragment)` for each fragment of `a * b`.
+/// 8 columns of a right operand of up to 32 rows: two words for each 16 rows.
+pub type RightFragment = [[u32; 2]; 2];
+
+/// A right operand of `K` rows, 16 or 32, for a product that is taken fragment by fragment.
+pub trait RightOperand<E: Storage, K: Extent> {
+    /// Calls `visit(j, fragment)` for each fragment.
+    ///
+    /// # Safety
+    /// The warp is converged, and nothing is writing the operand.
+    unsafe fn for_each(&self, visit: impl FnMut(usize, RightFragment));
+}
+
+impl<E: Storage, K: Extent, W: Extent> RightOperand<E, K> for Shared<E, K, W> {
+    #[inline(always)]
+    unsafe fn for_each(&self, mut visit: impl FnMut(usize, RightFragment)) {
+        for pair in 0..W::N / 16 {
+            let b = [0, 1].map(|step| if step < K::N / 16 { self.right_operand(step, pair) } else { [0; 4] });
+            for half in 0..2 {
+                visit(2 * pair + half, b.map(|b| [b[2 * half], b[2 * half + 1]]));
+            }
+        }
+    }
+}
+
+/// `d + a * b` for one fragment.
 ///
 /// # Safety
-/// As [`add_product`].
+/// The warp is converged.
 #[inline]
-pub unsafe fn product<E: Storage, K: Extent, W: Extent>(
-    a: &Operand<E, K>,
-    b: Shared<E, K, W>,
-    mut take: impl FnMut(usize, [f32; 4]),
-) {
-    for pair in 0..W::N / 16 {
-        let mut d = Accumulator::<N<16>>::zero();
-        (0..K::N / 16).for_each(|step| add_pair::<E, _>(&mut d, 0, a.step(step), b.right_operand(step, pair)));
-        (0..2).for_each(|half| take(2 * pair + half, d.fragments()[half]));
-    }
+pub unsafe fn add_fragment<E: Storage, K: Extent>(d: [f32; 4], a: &Operand<E, K>, b: RightFragment) -> [f32; 4] {
+    (0..K::N / 16).fold(d, |d, step| arch::mma(E::FORMAT, a.step(step), b[step], d))
 }
 
 /// Adds the sum of each row of `a` to the first of this lane's two columns of `d`, which leaves the other's register free.

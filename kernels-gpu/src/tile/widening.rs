@@ -3,7 +3,8 @@
 //! `ldmatrix` moves pairs of bytes, so a lane gets other columns than `mma.sync` expects. A sum over the columns does
 //! not mind their order; where they are the result's, [`adjacent`] finds them.
 
-use super::{Accumulator, E4m3, Element, Extent, Operand, Shared, Storage, column};
+use super::warp::{RightFragment, RightOperand};
+use super::{Accumulator, E4m3, Element, Extent, Shared, Storage, column};
 use crate::arch;
 use crate::kernel::Family;
 
@@ -30,33 +31,25 @@ pub unsafe fn add_transposed_product<E: Element, K: Extent, W: Extent>(
     }
 }
 
-/// Calls `take(j, fragment)` for each fragment of `a * b`. Of each 16 columns, the even ones go to one fragment and the
-/// odd ones to the next.
-///
-/// # Safety
-/// As [`add_transposed_product`].
-#[inline]
-pub unsafe fn product<E: Element, K: Extent, W: Extent>(
-    family: Family,
-    a: &Operand<E, K>,
-    b: Shared<impl Storage, K, W>,
-    mut take: impl FnMut(usize, [f32; 4]),
-) {
-    for quartet in 0..W::N / 32 {
-        let mut d = [[0.0; 4]; 4];
-        for step in 0..K::N / 16 {
+/// A tile of e4m3 as a right operand. Of each 16 columns, the even ones go to one fragment of the product and the odd
+/// ones to the next.
+pub struct Widened<S, K, W>(pub Shared<S, K, W>, pub Family);
+
+impl<E: Element, S: Storage, K: Extent, W: Extent> RightOperand<E, K> for Widened<S, K, W> {
+    #[inline(always)]
+    unsafe fn for_each(&self, mut visit: impl FnMut(usize, RightFragment)) {
+        for quartet in 0..W::N / 32 {
+            let b = [0, 1].map(|step| if step < K::N / 16 { self.0.right_operand(step, quartet) } else { [0; 4] });
             // A word holds two columns of one row, then of the next.
-            let b = b.right_operand(step, quartet).map(|word| E4m3::widen::<E>(arch::permute(word, 0, 0x3120), family));
+            let b = b.map(|words| words.map(|word| E4m3::widen::<E>(arch::permute(word, 0, 0x3120), self.1)));
             for (pair, odd) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-                let d = &mut d[2 * pair + odd];
-                *d = arch::mma(E::FORMAT, a.step(step), [b[2 * pair][odd], b[2 * pair + 1][odd]], *d);
+                visit(4 * quartet + 2 * pair + odd, b.map(|b| [b[2 * pair][odd], b[2 * pair + 1][odd]]));
             }
         }
-        (0..4).for_each(|j| take(4 * quartet + j, d[j]));
     }
 }
 
-/// This lane's `j`th two adjacent entries in one row of a result of [`product`], and the column of the first.
+/// This lane's `j`th two adjacent entries in one row of a product with [`Widened`], and the column of the first.
 #[inline]
 pub fn adjacent<W: Extent>(d: &Accumulator<W>, row: usize, j: usize) -> ([f32; 2], u32) {
     let entries = [0, 1].map(|odd| d.fragments()[j / 2 * 2 + odd][2 * row + j % 2]);

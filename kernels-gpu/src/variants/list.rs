@@ -115,7 +115,7 @@ forward_kernels! {
     sm80_bf16_d128_vector: ampere, Bf16, Vector, AMPERE_128;
     sm80_bf16_d128_tensor: ampere, Bf16, Tensor, AMPERE_128.softmax(Conditional, Product);
     sm80_bf16_d128_full: ampere, Bf16, TensorFull, Variant { reads_pages: false, ..full(AMPERE_128, 2) };
-    sm80_bf16_d128: ampere, Bf16, Auto, AMPERE_128_LARGE.softmax(Conditional, Product);
+    sm80_bf16_d128: ampere, Bf16, Auto, AMPERE_128_LARGE.softmax(Conditional, Rounded);
     sm80_bf16_d256_vector: ampere, Bf16, Vector, AMPERE_256;
     sm80_bf16_d256_tensor: ampere, Bf16, Tensor, AMPERE_256.softmax(Conditional, Product);
     sm80_bf16_d256_full: ampere, Bf16, TensorFull, full(AMPERE_256, 2);

@@ -61,7 +61,7 @@ impl WorkTile {
         arch::store_shared_x4(address, [extra[0], extra[1], queries, keys]);
         arch::store_shared_x4(address + 16, [batch, first_query, first_key, self.kv_head]);
         arch::store_shared_x4(address + 32, [self.token, self.head, self.heads, self.pack]);
-        arch::store_shared_x4(address + 48, [slab; 4]);
+        arch::store_shared_x4(address + 48, [slab, 0, 0, 0]);
     }
 
     /// Stores a copy for this warp alone. All lanes write it: a divergent branch would cost ptxas its uniform registers.
@@ -86,6 +86,16 @@ impl WorkTile {
         let [slab, _] = arch::load_shared_x2(address + 48);
         let sequence = Sequence { batch, first_query, queries, slab, first_key, keys };
         (Self { sequence, token, head, heads, pack, kv_head }, [a, b])
+    }
+
+    /// A 0 that was stored with the tile. ptxas cannot hoist what is computed from it out of a loop, where that would
+    /// hold registers; it sees through [`arch::opaque`].
+    ///
+    /// # Safety
+    /// As [`Self::load`].
+    #[inline]
+    pub unsafe fn opaque_zero(address: u32) -> u32 {
+        arch::load_shared_x2(address + 56)[0]
     }
 
     #[inline]
@@ -146,7 +156,7 @@ impl Rows {
     pub fn in_tensor(&self, tensor: &Tensor, columns: u32) -> GlobalRows {
         let queries = self.mine();
         let addresses = queries.map(|query| self.tile.query_address(tensor, query));
-        GlobalRows { addresses, wanted: queries.map(|query| query.exists), columns }
+        GlobalRows { addresses, wanted: queries.map(|query| query.exists), columns, lane: arch::opaque(lane()) }
     }
 }
 
@@ -164,5 +174,25 @@ impl SharedRows {
     #[inline]
     pub unsafe fn load(self) -> Rows {
         Rows { tile: WorkTile::load(self.address).0, first: self.first }
+    }
+
+    /// The thread's place in its warp, by way of [`WorkTile::opaque_zero`].
+    ///
+    /// # Safety
+    /// As [`Self::load`].
+    #[inline]
+    pub unsafe fn opaque_lane(self) -> u32 {
+        (arch::thread_idx() + WorkTile::opaque_zero(self.address)) % 32
+    }
+
+    /// As [`Rows::in_tensor`], for a rare branch of a main loop: it costs the loop no registers.
+    ///
+    /// # Safety
+    /// As [`Self::load`].
+    #[inline]
+    pub unsafe fn in_tensor(self, tensor: &Tensor, columns: u32) -> GlobalRows {
+        let zero = WorkTile::opaque_zero(self.address);
+        let rows = Self { first: self.first + zero, ..self }.load().in_tensor(tensor, columns + zero);
+        GlobalRows { lane: self.opaque_lane(), ..rows }
     }
 }

@@ -119,6 +119,8 @@ pub enum Values {
     Normal { qk: f32, v: f32 },
     /// Standard normal, with one element in a thousand ten times larger.
     Outliers,
+    /// Standard normal, but V has a mean of 1, and so has dO in a backward pass.
+    Positive,
     /// Q and K are constant. So is V if given; else it is standard normal.
     Constant { q: f32, k: f32, v: Option<f32> },
     /// Standard normal, but the key at `position` has `margin` added to its logit.
@@ -265,6 +267,7 @@ impl Case {
                 v.iter_mut().for_each(|x| *x *= deviation);
             }
             Values::Outliers => [&mut q, &mut k, &mut v].into_iter().flatten().step_by(997).for_each(|x| *x *= 10.0),
+            Values::Positive => v.iter_mut().for_each(|x| *x += 1.0),
             Values::Constant { q: query, k: key, v: value } => {
                 q.fill(query);
                 k.fill(key);

@@ -189,6 +189,12 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
         Ok((self.out.load().context("out")?, self.lse.load().context("lse")?))
     }
 
+    /// The rows that the last run left to the fallback, if the case's overrides count them.
+    pub fn redone_rows(&self) -> Result<usize> {
+        ensure!(self.case.overrides.counts_redone, "the case does not count them");
+        Ok(self.workspace.load()?[1].to_bits() as usize)
+    }
+
     /// What Q, K and V hold.
     pub fn values(&self) -> Inputs<'_, Q, KV> {
         (&self.q.values, self.kv.each_ref().map(|input| &input.values[..]))

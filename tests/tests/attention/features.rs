@@ -35,7 +35,7 @@ fn windows() -> Vec<Case> {
     let windows = [(Some(0), Some(0)), (Some(127), Some(1)), (Some(300), None), (None, Some(130))];
     let mut cases: Vec<_> = windows.map(|window| Case { window, ..narrow(210, 520) }).into();
     cases.extend(both_masks(Case { window: (Some(40), Some(70)), ..Case::new(330, 140) }));
-    // The guard computes these rows again, and must not see the key that lies outside their windows.
+    // The row max must not follow a key that lies outside the window.
     let values = Values::Dominant { position: 190, margin: 300.0 };
     cases.push(Case { window: (Some(400), Some(0)), values, ..narrow(20, 600) });
     cases

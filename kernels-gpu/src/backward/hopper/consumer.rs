@@ -96,7 +96,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         let mut p = if dp.is_some() { dots.wait::<1>() } else { dots.wait::<0>() };
         fragment.begin(&mut p, block);
         let dp = dp.map_or(Scores::<C>::zero(), |dp| dp.wait::<0>());
-        self.own.release_if(is_last);
+        self.own.release_by_lane_if(is_last);
         fragment.differentiate(p, dp, block, &mut gradients.0[0])
     }
 

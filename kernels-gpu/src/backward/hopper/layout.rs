@@ -37,7 +37,7 @@ impl<C: Config> Layout<C> {
         if arch::thread_idx() == 0 {
             Self::streamed().init(1 + 32 * stats, threads);
             for group in 0..GROUPS {
-                Self::own(group).init(1, 4);
+                Self::own(group).init(1, Warpgroup::THREADS);
             }
             Self::jobs().init(1, threads + 32 * (2 + stats));
             Self::fixup().init();

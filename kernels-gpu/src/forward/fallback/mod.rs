@@ -15,7 +15,7 @@ use crate::params::Forward;
 use crate::softmax::{OnlineSoftmax, RowResult};
 use crate::tile::{Extent, any, column};
 use crate::work::{Rows, SharedRows};
-use products::{Columns, Keys, Output};
+use products::{Columns, Keys, LoadedValues, Output};
 
 /// The rows that the epilogue has stored but cannot vouch for: two bits for each of this lane's fragments.
 #[derive(Clone, Copy)]
@@ -78,15 +78,16 @@ pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, sus
 unsafe fn attend<C: Config>(params: &Forward, rows: &Rows, mask: &Mask, first_column: u32) -> (Output, [RowResult; 2]) {
     let (mut output, mut softmax) = (Output::zero(), OnlineSoftmax::new());
     let score_mod = &params.score_mod_of::<C::Element>(&rows.tile);
+    let lane = mask.rows.opaque_lane();
     let mut block = mask.union.first as u32 / Keys::N as u32;
     while (block * Keys::N as u32) as i32 <= mask.union.last {
         let start = block * Keys::N as u32;
-        let mut scores = products::dot_products::<C::Element>(params, rows, start);
+        let mut scores = products::dot_products::<C::Element>(params, rows, lane, start);
         score_mod.apply::<_, true>(&mut scores, mask.rows, start);
         mask.apply(&mut scores, start, f32::NEG_INFINITY);
-        let (p, factors) = softmax.update(scores, score_mod, dropout_mask::<C, Keys>(params, mask.rows, block));
-        let product = products::times_values::<C::Element>(params, rows, mask, [start, first_column], &p);
-        (0..Columns::N / 8).for_each(|j| output.scale_and_add(j, factors, product.fragments()[j]));
+        let p = softmax.update::<Wide<C>, _>(scores, score_mod, dropout_mask::<C, Keys>(params, mask.rows, block));
+        let values = LoadedValues::load::<C::Element>(params, rows, lane, start, first_column);
+        mask.add_product(&mut output, p, &values, start, (true, 0));
         block += 1;
     }
     let (stats, is_masked) = (softmax.maxes_and_sums(), params.window.fully_masked_rows(rows));

@@ -1,6 +1,6 @@
 //! Finds where a stored output is not finite, and whether the values that the row sees are the cause.
 
-use crate::arch::{self, Format};
+use crate::arch;
 use crate::config::Config;
 use crate::forward::{Wide, writes_bf16};
 use crate::mask::Mask;
@@ -11,16 +11,6 @@ use crate::work::Rows;
 /// The loads that a lane has under way while it searches the values.
 const LOADS: u32 = 8;
 
-/// All ones in each half of `pair` that is an infinity or a NaN.
-#[inline]
-pub fn non_finite_halves<E: Element>(pair: u32) -> u32 {
-    let (exponents, ones) = match E::FORMAT {
-        Format::F16 => (0x7c00_7c00, 0x0400_0400),
-        _ => (0x7f80_7f80, 0x0080_0080),
-    };
-    (((pair & exponents) + ones) >> 15 & 0x0001_0001) * 0xffff
-}
-
 /// The first columns of the first and of the last run of 8 in which a `wanted` row's stored output is not finite. If
 /// there is none, the first is the greater.
 ///
@@ -30,7 +20,7 @@ pub fn non_finite_halves<E: Element>(pair: u32) -> u32 {
 pub unsafe fn columns_of_output<C: Config>(params: &Forward, rows: &Rows, wanted: [bool; 2]) -> [u32; 2] {
     let out = rows.in_tensor(&params.out, params.value_dim);
     let is_non_finite = |pair| {
-        0 != if writes_bf16::<C>(params) { non_finite_halves::<Bf16>(pair) } else { non_finite_halves::<Wide<C>>(pair) }
+        0 != if writes_bf16::<C>(params) { Bf16::non_finite_halves(pair) } else { Wide::<C>::non_finite_halves(pair) }
     };
     let (mut first, mut last, mut quartet) = (params.value_dim, 0, 0);
     while quartet < params.value_dim {
@@ -66,8 +56,7 @@ pub unsafe fn unexplained_rows<E: Storage>(
             E::load_wide(address, key < tile.sequence.keys)
         });
         for pairs in values {
-            let hits =
-                arch::ballot(pairs.into_iter().fold(0, |all, pair| all | non_finite_halves::<E::Wide>(pair)) != 0);
+            let hits = arch::ballot(pairs.into_iter().fold(0, |all, pair| all | E::Wide::non_finite_halves(pair)) != 0);
             let from = |key: i32| (u64::from(hits) >> (key - start).clamp(0, 32)).count_ones();
             wanted = [0, 1].map(|row| wanted[row] & (from(keys[row].first) <= from(keys[row].last + 1)));
             start += 32;

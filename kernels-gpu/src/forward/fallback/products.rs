@@ -1,10 +1,9 @@
 //! The fallback's two products, with `mma.sync` on operands from global memory. They widen e4m3 to f16.
 
-use super::non_finite::non_finite_halves;
 use crate::arch;
-use crate::mask::Mask;
 use crate::params::Forward;
-use crate::tile::{Accumulator, Extent, N, Operand, Storage, column, lane};
+use crate::tile::warp::{RightFragment, RightOperand};
+use crate::tile::{Accumulator, Element, Extent, N, Storage};
 use crate::work::Rows;
 
 /// Keys in one step.
@@ -20,16 +19,16 @@ pub type Output = Accumulator<Columns>;
 /// # Safety
 /// The warp is converged, and `params` describes the tensors that the rows are in.
 #[inline]
-pub unsafe fn dot_products<E: Storage>(params: &Forward, rows: &Rows, start: u32) -> Accumulator<Keys> {
+pub unsafe fn dot_products<E: Storage>(params: &Forward, rows: &Rows, lane: u32, start: u32) -> Accumulator<Keys> {
     let tile = &rows.tile;
     let queries = rows.mine().map(|query| tile.query_address(&params.q, query));
-    let key = |j: usize| start + 8 * j as u32 + lane() / 4;
+    let key = |j: usize| start + 8 * j as u32 + lane / 4;
     let keys: [u64; Keys::N / 8] =
         core::array::from_fn(|j| tile.key_address(&params.schedule.cache, &params.k, key(j)));
     let (mut scores, mut first_column) = (Accumulator::zero(), 0);
     while first_column < params.head_dim {
         for half in [0, 32] {
-            let at = first_column + half + 4 * column();
+            let at = first_column + half + lane % 4 * 8;
             let load =
                 |row: u64, exists: bool| E::load_wide(row + (E::BYTES * at) as u64, exists & (at < params.head_dim));
             let [upper, lower] = queries.map(|query| load(query, true));
@@ -50,46 +49,31 @@ pub unsafe fn dot_products<E: Storage>(params: &Forward, rows: &Rows, start: u32
     scores
 }
 
-/// P V for the keys from `start`. A value that is not finite makes a NaN in the rows that see it, and in no others.
-///
-/// # Safety
-/// As [`dot_products`], and the mask is that of the rows.
-#[inline]
-pub unsafe fn times_values<E: Storage>(
-    params: &Forward,
-    rows: &Rows,
-    mask: &Mask,
-    [start, first_column]: [u32; 2],
-    p: &Operand<E::Wide, Keys>,
-) -> Output {
-    let (tile, at) = (&rows.tile, first_column + lane() / 4 * 8);
-    let v: [[[u32; 4]; 4]; Keys::N / 16] = core::array::from_fn(|step| {
-        [0, 1, 8, 9].map(|offset| {
-            let key = start + 16 * step as u32 + column() + offset;
-            let address = tile.key_address(&params.schedule.cache, &params.v, key) + (E::BYTES * at) as u64;
-            E::load_wide(address, (key < tile.sequence.keys) & (at < params.value_dim))
-        })
-    });
-    let product = |left: &Operand<E::Wide, Keys>, j: usize, part: &dyn Fn(u32) -> u32| {
-        (0..Keys::N / 16).fold([0.0; 4], |sum, step| {
+/// This lane's share of a step's values: of each 16 keys, 8 columns of four.
+pub struct LoadedValues([[[u32; 4]; 4]; Keys::N / 16]);
+
+impl LoadedValues {
+    /// # Safety
+    /// As [`dot_products`].
+    #[inline]
+    pub unsafe fn load<E: Storage>(params: &Forward, rows: &Rows, lane: u32, start: u32, first_column: u32) -> Self {
+        let (tile, at) = (&rows.tile, first_column + lane / 4 * 8);
+        Self(core::array::from_fn(|step| {
+            [0, 1, 8, 9].map(|offset| {
+                let key = start + 16 * step as u32 + lane % 4 * 2 + offset;
+                let address = tile.key_address(&params.schedule.cache, &params.v, key) + (E::BYTES * at) as u64;
+                E::load_wide(address, (key < tile.sequence.keys) & (at < params.value_dim))
+            })
+        }))
+    }
+}
+
+impl<E: Element> RightOperand<E, Keys> for LoadedValues {
+    #[inline(always)]
+    unsafe fn for_each(&self, mut visit: impl FnMut(usize, RightFragment)) {
+        for j in 0..Columns::N / 8 {
             let picks = if j.is_multiple_of(2) { 0x5410 } else { 0x7632 };
-            let b = [0, 2].map(|key| part(arch::permute(v[step][key][j / 2], v[step][key + 1][j / 2], picks)));
-            arch::mma(E::Wide::FORMAT, left.step(step), b, sum)
-        })
-    };
-    let mut output = Output::zero();
-    if !mask.is_partial::<Keys>(start) {
-        (0..Columns::N / 8).for_each(|j| output.fragments_mut()[j] = product(p, j, &|pair| pair));
-        return output;
+            visit(j, self.0.map(|v| [0, 2].map(|key| arch::permute(v[key][j / 2], v[key + 1][j / 2], picks))));
+        }
     }
-    let mut visible = Accumulator::<Keys>::zero();
-    visible.update(|_, _, _| 1.0);
-    mask.apply(&mut visible, start, 0.0);
-    let visible = visible.narrow();
-    for j in 0..Columns::N / 8 {
-        let finite = product(p, j, &|pair| pair & !non_finite_halves::<E::Wide>(pair));
-        let others = product(&visible, j, &|pair| E::Wide::ONES & non_finite_halves::<E::Wide>(pair));
-        output.fragments_mut()[j] = core::array::from_fn(|i| if others[i] > 0.0 { f32::NAN } else { finite[i] });
-    }
-    output
 }

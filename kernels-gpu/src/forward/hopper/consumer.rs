@@ -7,15 +7,16 @@
 use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use crate::arch;
 use crate::config::{Config, RowSum};
+use crate::dropout::DropoutMask;
 use crate::forward::fallback::{Suspects, fallback};
 use crate::forward::{dropout_mask, epilogue::epilogue, output_rows, to_scores};
 use crate::mask::{KeyBlocks, Mask};
 use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
 use crate::score::ScoreMod;
-use crate::softmax::{Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
+use crate::softmax::{Output, Scores, SecondLevel, Softmax, Speculation};
 use crate::tile::{Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup};
-use crate::work::SharedRows;
+use crate::work::{SharedRows, WorkTile};
 use core::marker::PhantomData;
 
 type P<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
@@ -104,7 +105,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             self.v.release();
             let blocks = self.jobs.job().blocks;
             if SecondLevel::<C>::has_flushed(blocks, blocks.last()) {
-                Layout::<C>::second_level().merge(&mut output, &softmax, output_rows(self.params, self.rows()));
+                self.second_level().merge(&mut output, &softmax, output_rows(self.params, self.rows()));
             }
 
             let suspects = epilogue(self.params, &self.rows().load(), &softmax, &output);
@@ -156,37 +157,57 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             self.q.release_if(blocks.is_last(block));
         }
         let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block);
-        let mut rescale = Rescale::NONE;
-        if is_checked {
+        let may_fall = C::IS_FP8 && SecondLevel::<C>::is_due(block);
+        if !Softmax::<C>::SPECULATES {
             to_scores::<C>(&mut scores, block, mask, score_mod);
-            rescale = softmax.update_max(&mut scores, mask.exists, C::IS_FP8 && SecondLevel::<C>::is_due(block));
+            let rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
+            let started =
+                softmax.start_probabilities(scores, dropout_mask::<C, C::Keys>(self.params, mask.rows, block));
+            arch::scheduling_fence(self.params.zero);
+            let mut output = output.wait::<0>();
+            self.v.release();
+            let p = softmax.finish_probabilities(started);
+            output.rescale(rescale);
+            self.flush_if_due(&mut output, &mut softmax, block);
+            return Progress { p: softmax.accept(p), softmax, speculation, output };
         }
-        let dropout = dropout_mask::<C, C::Keys>(self.params, mask.rows, block);
-        let started = softmax.start_probabilities(scores, dropout);
-        arch::scheduling_fence(self.params.zero);
-
+        let started = if is_checked {
+            if !C::IS_FP8 {
+                to_scores::<C>(&mut scores, block, mask, score_mod);
+            }
+            scores
+        } else {
+            softmax.start_probabilities(scores, DropoutMask::ALL)
+        };
         let mut output = output.wait::<0>();
         self.v.release();
-        if Softmax::<C>::SPECULATES {
-            arch::scheduling_fence(self.params.zero);
-        }
-        let mut p = softmax.finish_probabilities(started);
-        if is_checked | (Softmax::<C>::SPECULATES && Speculation::has_failed(&p)) {
+        let p = 'accepted: {
             if !is_checked {
-                rescale = softmax.update_max(&mut scores, mask.exists, false);
-                p = softmax.probabilities(scores, dropout);
+                let p = softmax.finish_probabilities(started);
+                if !Speculation::has_failed(&p) {
+                    break 'accepted p;
+                }
             }
+            if C::IS_FP8 {
+                to_scores::<C>(&mut scores, block, mask, score_mod);
+            }
+            let rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
             output.rescale(rescale);
-            if SecondLevel::<C>::is_due(block) {
-                let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.job().blocks, block + 1);
-                let rows = output_rows(self.params, mask.rows);
-                Layout::<C>::second_level().flush(&mut output, &mut softmax, rows, has_flushed);
-            }
-            if Softmax::<C>::SPECULATES {
-                speculation.plan(block, rescale.is_needed(), task.next_required_check(&softmax, block));
-            }
-        }
+            let p = softmax.probabilities(scores, DropoutMask::ALL);
+            self.flush_if_due(&mut output, &mut softmax, block);
+            speculation.plan(block, rescale.is_needed(), task.next_required_check(&softmax, block));
+            p
+        };
         Progress { p: softmax.accept(p), softmax, speculation, output }
+    }
+
+    /// Flushes the output to the second level if a block starts an interval.
+    #[inline]
+    unsafe fn flush_if_due(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, block: u32) {
+        if SecondLevel::<C>::is_due(block) {
+            let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.job().blocks, block + 1);
+            self.second_level().flush(output, softmax, output_rows(self.params, self.rows()), has_flushed);
+        }
     }
 
     #[inline]
@@ -220,6 +241,11 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 add_values(output, p, ValueTile::<C>::at(stage));
             }
         })
+    }
+
+    #[inline]
+    unsafe fn second_level(&self) -> SecondLevel<C> {
+        Layout::<C>::second_level(WorkTile::opaque_zero(self.jobs.tile_address()))
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use super::judge::judge;
 use crate::{
-    case::Case,
+    case::{Case, Values, rounded},
     check::{Bits, Call, Launch, bytes, each, trace},
     placed::Placed,
 };
@@ -74,7 +74,11 @@ impl<T: Element> Training<T> {
     /// Draws the upstream gradients from the case's seed, and clears the results. The workspace keeps its contents.
     pub fn reset(&mut self) -> Result<()> {
         let (case, rows) = (self.call.case, self.dlse.0.view.shape()[3]);
-        self.dout.1 = self.dout.0.store(&random::normal(case.shapes()[3].iter().product(), !case.seed))?;
+        let mut dout = random::normal::<f32>(case.shapes()[3].iter().product(), !case.seed);
+        if matches!(case.values, Values::Positive) {
+            dout.iter_mut().for_each(|x| *x += 1.0);
+        }
+        self.dout.1 = self.dout.0.store(&rounded(&dout))?;
         if rows > 0 {
             self.dlse.1 = self.dlse.0.store(&random::normal(rows, !case.seed ^ 1))?;
         }

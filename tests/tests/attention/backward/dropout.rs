@@ -3,13 +3,13 @@
 use super::call::{add_tables, check};
 use crate::{
     case::{Case, Values},
+    check::{Call, Launch},
     features::narrow,
 };
 use anyhow::{Result, ensure};
 use ferroflash::{
-    Attention, DType, Device, Options, Tensor, Upstream,
+    Attention, DType, Device, Options, Overrides, Tensor, Upstream,
     half::bf16,
-    lab,
     reference::{Array, Reference},
 };
 use ferroflash_tests::{Config, Suite};
@@ -104,15 +104,17 @@ fn draws_are_fair(device: &Device, config: Config) -> Result<()> {
     expect_rate("kept", first, 0.5)
 }
 
-/// The guard's slow path draws the same mask.
+/// The fallback draws the same mask. The sums of these values overflow in the main loop.
 fn redone_rows(device: &Device, config: Config) -> Result<()> {
-    let case = Case { values: Values::Shifted { by: 30_000.0 }, dropout: Some(0.3), heads: 2, ..narrow(70, 150) };
-    check(device, config, &case)?;
-    let inputs = case.inputs::<bf16>();
-    let upload = |index: usize| Tensor::from_slice(device, &case.shapes()[index], &inputs[index]);
-    let (q, k, v, state) = (upload(0)?, upload(1)?, upload(2)?, Tensor::zeros(device, DType::I64, &[2])?);
-    let call = Attention::new(&q, &k, &v).dropout(0.3, &state).options(Options::new().arch(config.arch));
-    let redone = lab::redone_rows(device, call)?;
+    let (values, overrides) =
+        (Values::Constant { q: 1.0, k: 0.0, v: Some(1e38) }, Overrides { counts_redone: true, ..Overrides::default() });
+    let call = Call::<bf16>::new(
+        device,
+        config,
+        &Case { values, overrides, dropout: Some(0.3), heads: 2, ..narrow(70, 150) },
+    )?;
+    call.run()?;
+    let redone = call.redone_rows()?;
     ensure!(redone == 2 * 70, "only {redone} rows were redone");
     Ok(())
 }

@@ -26,6 +26,7 @@ pub fn add(suite: &mut Suite, config: Config) {
         ("dominant_key", dominant_key()),
         ("logits_near_minus_120", logits_near_minus_120()),
         ("very_negative_logits", very_negative_logits()),
+        ("extreme_logits", extreme_logits()),
         ("unusual_scales", unusual_scales()),
         ("more_queries_than_keys", more_queries_than_keys()),
         ("empty", empty()),
@@ -94,6 +95,28 @@ fn huge(device: &Device, config: Config, case: &Case) -> Result<()> {
     let is_finite = comparison.dq.error.is_finite() && comparison.dk.error.is_finite();
     ensure!(is_finite && comparison.dv.passed(), "{comparison}: {case:?}");
     Ok(())
+}
+
+/// f32 holds these LSEs too coarsely for P, or only just well enough.
+fn extreme_logits() -> Vec<Case> {
+    let large = Values::Normal { qk: 30_000.0, v: 1.0 };
+    let mut cases = vec![
+        Case { scale: Some(3e8), heads: 2, kv_heads: 2, ..Case::new(8, 8) },
+        Case { values: large, ..Case::new(1, 1) },
+        Case { values: large, ..Case::new(70, 1) },
+        Case { values: large, causal: true, head_dim: 256, ..Case::new(70, 300) },
+        Case { values: large, heads: 2, sinks: Some(&[1e9, 0.0]), dropout: Some(0.2), ..narrow(70, 300) },
+        Case { values: large, ..narrow(2, 600) },
+    ];
+    for by in [1157.0, 5000.0, -8000.0, 40_000.0, 100_000.0] {
+        cases.push(Case { values: Values::Shifted { by }, ..narrow(70, 300) });
+        cases.push(Case { values: Values::Dominant { position: 9, margin: by.abs() }, ..narrow(70, 300) });
+    }
+    // In f16, plain attention holds dot products up to 65504.
+    let dominant =
+        |margin| Case { dtype: DType::F16, values: Values::Dominant { position: 9, margin }, ..narrow(70, 300) };
+    cases.extend([1157.0, 5600.0, 7000.0].map(dominant));
+    cases
 }
 
 fn unusual_scales() -> Vec<Case> {

@@ -7,6 +7,7 @@ mod features;
 mod judge;
 mod kernels;
 mod launching;
+mod long_sums;
 mod packed;
 mod partial;
 mod rounded_output;
@@ -21,9 +22,16 @@ pub use launching::add as add_launching;
 pub fn add(suite: &mut Suite, config: Config) {
     edge_cases::add(suite, config);
     if config.is_auto() {
-        for add in
-            [kernels::add, features::add, packed::add, partial::add, dropout::add, rounded_output::add, sweeps::add]
-        {
+        for add in [
+            kernels::add,
+            features::add,
+            packed::add,
+            partial::add,
+            dropout::add,
+            rounded_output::add,
+            long_sums::add,
+            sweeps::add,
+        ] {
             add(suite, config);
         }
     }
