@@ -42,7 +42,7 @@ fn stage<C: Config>(block: u32) -> KeyStage<C> {
 #[inline]
 unsafe fn second_level<C: Config>(rows: SharedRows) -> SecondLevel<C> {
     let address = arch::shared_base() + QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES;
-    SecondLevel::at(address, 2 * rows.first + rows.opaque_lane())
+    SecondLevel::at(address, 2 * rows.first + rows.opaque_lane(), 0)
 }
 
 /// One thread of the kernel.

@@ -24,8 +24,9 @@ use crate::config::{Config, MaxPolicy, RowSum, is_among};
 use crate::dropout::DropoutMask;
 use crate::mask::KeyRange;
 use crate::score::ScoreMod;
-use crate::tile::{Accumulator, Extent, Operand, across_row, any};
+use crate::tile::{Accumulator, Extent, Operand, across_row, any, column};
 use core::f32::consts::LN_2;
+use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 use core::ops::Range;
 use max::Offset;
@@ -44,7 +45,7 @@ pub struct Softmax<C> {
     max: [f32; 2],
     /// The [`Offset::shift`] of each row max.
     shift: [f32; 2],
-    /// This lane's share of each row sum, as far as the tensor cores do not hold it.
+    /// The row sums, as far as the tensor cores do not hold them: see [`Self::sums`].
     sum: [f32; 2],
     /// From scores to logits in powers of two.
     scale: f32,
@@ -77,7 +78,7 @@ impl<C: Config> Softmax<C> {
         if let Some(max) = max::raised::<C>(self.maxes(), largest, self.scale, exists) {
             rescale = rescale.times(self.move_to(max));
         }
-        if may_fall && let Some(max) = max::lowered::<C>(self.max, largest, self.sum, self.scale) {
+        if may_fall && let Some(max) = max::lowered::<C>(self.max, largest, self.sums(), self.scale) {
             rescale = rescale.times(self.move_to(max));
         }
         self.shift = self.offsets(self.maxes()).map(|offset| offset.shift);
@@ -161,7 +162,7 @@ impl<C: Config> Softmax<C> {
         let (maxes, offsets) = (self.maxes(), self.offsets(self.maxes()));
         let mut results = [RowResult::FULLY_MASKED; 2];
         for row in 0..2 {
-            let on_vector_units = || across_row(self.sum[row], |a, b| a + b);
+            let on_vector_units = || across_row(self.sums()[row], |a, b| a + b);
             let sum = match (Output::<C>::HAS_SUMS, SecondLevel::<C>::TAKES_SUMS) {
                 (true, true) => output.sum(row) + on_vector_units(),
                 (true, false) => output.sum(row),
@@ -199,14 +200,30 @@ impl<C: Config> Softmax<C> {
 
     #[inline]
     fn add_to_sums(&mut self, sums: [f32; 2]) {
-        self.sum = [0, 1].map(|row| self.sum[row] + sums[row]);
+        self.set_sums([0, 1].map(|row| self.sums()[row] + sums[row]));
+    }
+
+    /// This lane's share of each row sum. Where only flushes add to them, a lane keeps one row's, which saves a register.
+    #[inline]
+    fn sums(&self) -> [f32; 2] {
+        if !SecondLevel::<C>::TAKES_SUMS {
+            return self.sum;
+        }
+        [0, 2].map(|parity| select_unpredictable(column() & 2 == parity, self.sum[0], 0.0))
+    }
+
+    #[inline]
+    fn set_sums(&mut self, sums: [f32; 2]) {
+        let own = || select_unpredictable(column() & 2 == 0, sums[0], sums[1]);
+        self.sum = if SecondLevel::<C>::TAKES_SUMS { [own(), 0.0] } else { sums };
     }
 
     /// Replaces the row maxes, and returns the factors on the output so far.
     #[inline]
     fn move_to(&mut self, max: [f32; 2]) -> [f32; 2] {
         let factors = self.factors(self.maxes(), max);
-        (self.max, self.sum) = (max, [0, 1].map(|row| self.sum[row] * factors[row]));
+        self.set_sums([0, 1].map(|row| self.sums()[row] * factors[row]));
+        self.max = max;
         factors
     }
 

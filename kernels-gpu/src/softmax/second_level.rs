@@ -22,6 +22,7 @@ pub struct SecondLevel<C> {
     address: u32,
     /// Counted through all fragments of the tile.
     thread: u32,
+    zero: u32,
     config: PhantomData<C>,
 }
 
@@ -34,10 +35,11 @@ impl<C: Config> SecondLevel<C> {
     const BLOCKS: u32 = (if C::IS_FP8 { FP8_INTERVAL } else { FLUSH_INTERVAL } / C::Keys::N) as u32;
     pub const BYTES: u32 = (16 * Self::PAIRS as u32 + 2) * Self::THREADS;
 
-    /// A thread's part of the [`Self::BYTES`] of shared memory at `address`.
+    /// A thread's part of the [`Self::BYTES`] of shared memory at `address`. An opaque `zero` keeps its addresses
+    /// out of the main loop's registers.
     #[inline]
-    pub fn at(address: u32, thread: u32) -> Self {
-        Self { address, thread, config: PhantomData }
+    pub fn at(address: u32, thread: u32, zero: u32) -> Self {
+        Self { address, thread: thread + zero, zero, config: PhantomData }
     }
 
     /// Whether a block is the first that is visited of its interval. The output is flushed before that block's P V,
@@ -78,7 +80,8 @@ impl<C: Config> SecondLevel<C> {
         arch::store_shared_x2(self.maxes(), softmax.maxes().map(f32::to_bits), column() == 0);
         arch::sync_warp();
         if Self::TAKES_SUMS {
-            softmax.sum = [0, 1].map(|row| arch::fma(output.sum(row), 0.25, softmax.sum[row]));
+            // Two of a row's four lanes keep its sum.
+            softmax.add_to_sums([0, 1].map(|row| 0.5 * output.sum(row)));
             output.sums = Accumulator::zero();
         }
     }
@@ -119,6 +122,10 @@ impl<C: Config> SecondLevel<C> {
                 sum
             });
             arch::store_shared_x4(self.values(pair), sums);
+            // ptxas would start more loads than there are registers for.
+            if pair % 8 == 7 && pair + 1 < Self::PAIRS {
+                arch::scheduling_fence(self.zero);
+            }
         }
     }
 

@@ -7,14 +7,13 @@
 use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use crate::arch;
 use crate::config::{Config, RowSum};
-use crate::dropout::DropoutMask;
 use crate::forward::fallback::{Suspects, fallback};
 use crate::forward::{dropout_mask, epilogue::epilogue, output_rows, to_scores};
 use crate::mask::{KeyBlocks, Mask};
 use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
 use crate::score::ScoreMod;
-use crate::softmax::{Output, Scores, SecondLevel, Softmax, Speculation};
+use crate::softmax::{Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
 use crate::tile::{Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup};
 use crate::work::{SharedRows, WorkTile};
 use core::marker::PhantomData;
@@ -137,7 +136,8 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
 
         let mut progress = Progress { p: softmax.accept(p), softmax, speculation, output: Output::zero() };
         while !blocks.is_last(block) {
-            block = blocks.after(block);
+            // Otherwise LLVM keeps several counters, each with a bound of its own.
+            block = arch::opaque(blocks.after(block));
             progress = self.step(task, progress, block);
         }
         progress
@@ -157,47 +157,32 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             self.q.release_if(blocks.is_last(block));
         }
         let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block);
-        let may_fall = C::IS_FP8 && SecondLevel::<C>::is_due(block);
-        if !Softmax::<C>::SPECULATES {
+        let mut rescale = Rescale::NONE;
+        if is_checked {
             to_scores::<C>(&mut scores, block, mask, score_mod);
-            let rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
-            let started =
-                softmax.start_probabilities(scores, dropout_mask::<C, C::Keys>(self.params, mask.rows, block));
-            arch::scheduling_fence(self.params.zero);
-            let mut output = output.wait::<0>();
-            self.v.release();
-            let p = softmax.finish_probabilities(started);
-            output.rescale(rescale);
-            self.flush_if_due(&mut output, &mut softmax, block);
-            return Progress { p: softmax.accept(p), softmax, speculation, output };
+            rescale = softmax.update_max(&mut scores, mask.exists, C::IS_FP8 && SecondLevel::<C>::is_due(block));
         }
-        let started = if is_checked {
-            if !C::IS_FP8 {
-                to_scores::<C>(&mut scores, block, mask, score_mod);
-            }
-            scores
-        } else {
-            softmax.start_probabilities(scores, DropoutMask::ALL)
-        };
+        let dropout = dropout_mask::<C, C::Keys>(self.params, mask.rows, block);
+        let started = softmax.start_probabilities(scores, dropout);
+        arch::scheduling_fence(self.params.zero);
+
         let mut output = output.wait::<0>();
         self.v.release();
-        let p = 'accepted: {
+        if Softmax::<C>::SPECULATES {
+            arch::scheduling_fence(self.params.zero);
+        }
+        let mut p = softmax.finish_probabilities(started);
+        if is_checked | (Softmax::<C>::SPECULATES && Speculation::has_failed(&p)) {
             if !is_checked {
-                let p = softmax.finish_probabilities(started);
-                if !Speculation::has_failed(&p) {
-                    break 'accepted p;
-                }
+                rescale = softmax.update_max(&mut scores, mask.exists, false);
+                p = softmax.probabilities(scores, dropout);
             }
-            if C::IS_FP8 {
-                to_scores::<C>(&mut scores, block, mask, score_mod);
-            }
-            let rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
             output.rescale(rescale);
-            let p = softmax.probabilities(scores, DropoutMask::ALL);
             self.flush_if_due(&mut output, &mut softmax, block);
-            speculation.plan(block, rescale.is_needed(), task.next_required_check(&softmax, block));
-            p
-        };
+            if Softmax::<C>::SPECULATES {
+                speculation.plan(block, rescale.is_needed(), task.next_required_check(&softmax, block));
+            }
+        }
         Progress { p: softmax.accept(p), softmax, speculation, output }
     }
 

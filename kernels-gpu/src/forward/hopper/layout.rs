@@ -99,10 +99,10 @@ impl<C: Config> Layout<C> {
         Shared::with_spare_rows(stage, 8 * Self::IS_WIDENED as u32)
     }
 
-    /// A consumer thread's part of the second level. An opaque `zero` keeps its address out of the main loop's registers.
+    /// A consumer thread's part of the second level.
     #[inline]
     pub fn second_level(zero: u32) -> SecondLevel<C> {
-        SecondLevel::at(arch::shared_base() + Self::SECOND_LEVEL, arch::thread_idx() + zero - Warpgroup::THREADS)
+        SecondLevel::at(arch::shared_base() + Self::SECOND_LEVEL, arch::thread_idx() - Warpgroup::THREADS, zero)
     }
 
     #[inline]
