@@ -41,7 +41,7 @@ pub(crate) struct Problem {
     /// cache. A packed tensor's batch stride is 0.
     pub offsets: Option<[u64; 2]>,
     /// The first two extents of K and V.
-    pub slabs: [usize; 2],
+    pub kv_extents: [usize; 2],
     pub cache: Option<Cache>,
     pub append: Option<Append>,
     /// The address of the f32 ALiBi slopes, or 0.
@@ -119,9 +119,9 @@ pub struct Limits {
     pub compute_capability: (u32, u32),
     /// The number of streaming multiprocessors.
     pub multiprocessors: u32,
-    /// The most shared memory that one block can opt in to.
+    /// The most shared memory that one CTA (thread block) can opt in to.
     pub shared_bytes_per_block: u32,
-    /// The shared memory that the blocks on one multiprocessor divide between them.
+    /// The shared memory that the CTAs on one multiprocessor divide between them.
     pub shared_bytes_per_multiprocessor: u32,
     /// The size of the L2 cache.
     pub l2_bytes: u64,

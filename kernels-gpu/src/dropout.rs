@@ -1,8 +1,8 @@
 //! Dropout, from the counter-based generator Philox-2x32-10 (Salmon et al., 2011).
 //!
-//! Whether a weight is kept depends on the seed, the offset, the sequence, the head, the query and the key, and on
-//! nothing else. One call of the generator gives 16 bits to each weight of two queries by two keys. Whichever way the
-//! fragments lie, two lanes hold those four weights, so they take half of the calls each.
+//! Whether an entry of P is kept depends on the seed, the offset, the sequence, the head, the query and the key, and on
+//! nothing else. One call of the generator gives 16 bits to each entry of two queries by two keys. Whichever way the
+//! fragments lie, two lanes hold those four entries, so they take half of the calls each.
 
 use crate::arch;
 use crate::tile::{Accumulator, Extent, column, lane};
@@ -14,10 +14,10 @@ use core::hint::select_unpredictable;
 pub struct Dropout {
     /// The address of the 64-bit seed and offset, or 0 for no dropout.
     state: u64,
-    /// A weight whose 16 bits are less is dropped.
+    /// An entry whose 16 bits are less is dropped.
     threshold: u32,
-    /// The factor on those that are kept.
-    pub(crate) gain: f32,
+    /// The factor on the entries that are kept.
+    pub(crate) keep_scale: f32,
 }
 
 /// One bit for each entry of an accumulator of up to 128 columns.
@@ -27,7 +27,7 @@ pub(crate) struct DropoutMask(u64);
 impl Dropout {
     /// Drops with a `probability` from 0 to under 1.
     pub fn new(probability: f32, state: u64) -> Self {
-        Self { state, threshold: (probability * 65536.0 + 0.5) as u32, gain: 1.0 / (1.0 - probability) }
+        Self { state, threshold: (probability * 65536.0 + 0.5) as u32, keep_scale: 1.0 / (1.0 - probability) }
     }
 
     #[inline]
@@ -35,8 +35,8 @@ impl Dropout {
         self.state != 0
     }
 
-    /// Draws for a query `head`, and the columns from `start`, which is even. The rows are queries and the columns keys,
-    /// or the other way round if `TRANSPOSED`.
+    /// The dropout mask for a query `head`, and the columns from `start`, which is even. The rows are queries and the
+    /// columns keys, or the other way round if `TRANSPOSED`.
     ///
     /// # Safety
     /// The warp is converged, the rows' tile holds one head, and the state is readable.
@@ -81,12 +81,13 @@ impl Dropout {
 impl DropoutMask {
     pub const ALL: Self = Self(u64::MAX);
 
-    /// Zeroes the entries that are dropped, and multiplies the others by `gain`.
+    /// Zeroes the entries that are dropped, and multiplies the others by `keep_scale`.
     #[inline]
-    pub fn apply<W: Extent>(self, entries: &mut Accumulator<W>, gain: f32) {
+    pub fn apply<W: Extent>(self, entries: &mut Accumulator<W>, keep_scale: f32) {
         let bit = |row: usize, offset: usize| offset / 8 * 4 + 2 * row + offset % 2;
-        entries
-            .update(|entry, row, offset| if self.0 >> (bit(row, offset) % 64) & 1 != 0 { entry * gain } else { 0.0 });
+        entries.update(
+            |entry, row, offset| if self.0 >> (bit(row, offset) % 64) & 1 != 0 { entry * keep_scale } else { 0.0 },
+        );
     }
 }
 

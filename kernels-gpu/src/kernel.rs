@@ -23,7 +23,7 @@ pub struct Kernel {
     pub name: &'static str,
     pub family: Family,
     pub threads: u32,
-    /// How many blocks must fit in a multiprocessor's registers.
+    /// How many CTAs must fit in a multiprocessor's registers.
     pub min_blocks: u32,
     pub shared_bytes: u32,
     pub purpose: Purpose,

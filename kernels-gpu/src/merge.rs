@@ -11,8 +11,8 @@ use core::f32::consts::{LN_2, LOG2_E};
 
 /// The most parts of one launch.
 pub const MAX_PARTS: usize = 8;
-/// The rows that a block works on at once.
-pub const BLOCK_ROWS: u32 = THREADS / ROW_LANES;
+/// The rows that a CTA works on at once.
+pub const CTA_ROWS: u32 = THREADS / ROW_LANES;
 const THREADS: u32 = 256;
 const ROW_LANES: u32 = 8;
 const CHUNK_BYTES: u32 = 16;
@@ -64,10 +64,10 @@ pub static KERNELS: [Kernel; 2] = [merge_f16::KERNEL, merge_bf16::KERNEL];
 #[inline]
 unsafe fn kernel<E: Element>(params: &Params, _: u64) {
     let thread = arch::thread_idx();
-    let mut first = arch::block_idx() as u64 * BLOCK_ROWS as u64;
+    let mut first = arch::block_idx() as u64 * CTA_ROWS as u64;
     while first < params.rows {
         merge_row::<E>(params, first + (thread / ROW_LANES) as u64, thread % ROW_LANES);
-        first += arch::grid_dim() as u64 * BLOCK_ROWS as u64;
+        first += arch::grid_dim() as u64 * CTA_ROWS as u64;
     }
 }
 
@@ -87,7 +87,7 @@ unsafe fn merge_row<E: Element>(params: &Params, row: u64, lane: u32) {
             sources[part] = params.parts[part].out.row(batch, token, head);
         }
     }
-    let (weights, lse) = weigh(&lses);
+    let (weights, lse) = weights_and_lse(&lses);
     arch::sync_warp();
     let Part { out, lse: lse_out } = params.merged;
     arch::store_global(lse_out.row(batch, token, head), lse.to_bits(), exists && lane == 0 && lse_out.address != 0);
@@ -114,22 +114,22 @@ unsafe fn merge_row<E: Element>(params: &Params, row: u64, lane: u32) {
     }
 }
 
-/// Each part's share of the row, and the row's LSE. If all parts are empty, the shares are 0 and the LSE is -inf.
+/// Each part's weight in the row, and the row's LSE. If all parts are empty, the weights are 0 and the LSE is -inf.
 #[inline]
-fn weigh(lses: &[f32; MAX_PARTS]) -> ([f32; MAX_PARTS], f32) {
+fn weights_and_lse(lses: &[f32; MAX_PARTS]) -> ([f32; MAX_PARTS], f32) {
     // Starting from a finite number keeps -inf from being subtracted from itself.
-    let mut peak = f32::MIN;
+    let mut max = f32::MIN;
     for part in 0..MAX_PARTS {
-        peak = arch::max(peak, lses[part]);
+        max = arch::max(max, lses[part]);
     }
     let (mut weights, mut sum) = ([0.0; MAX_PARTS], 0.0);
     for part in 0..MAX_PARTS {
-        weights[part] = arch::exp2((lses[part] - peak) * LOG2_E);
+        weights[part] = arch::exp2((lses[part] - max) * LOG2_E);
         sum += weights[part];
     }
     let inverse = if sum == 0.0 { 0.0 } else { arch::reciprocal(sum) };
     for part in 0..MAX_PARTS {
         weights[part] *= inverse;
     }
-    (weights, arch::fma(arch::log2(sum), LN_2, peak))
+    (weights, arch::fma(arch::log2(sum), LN_2, max))
 }

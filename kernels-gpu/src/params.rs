@@ -46,7 +46,7 @@ pub struct Forward {
     pub out: Tensor,
     /// One f32 a row; its address is 0 when the caller does not want it.
     pub lse: Tensor,
-    /// A word that counts the rows which the guard rejects, or 0.
+    /// A word that counts the rows which the fallback computes again, or 0.
     pub redone: u64,
     pub schedule: Schedule,
     pub window: Window,
@@ -76,7 +76,7 @@ pub struct Fp8 {
 }
 
 impl Forward {
-    /// The scoring of a tile whose keys are of type `S`.
+    /// The score mod of a tile whose keys are of type `S`.
     ///
     /// # Safety
     /// The warp is converged, and the descales are readable.

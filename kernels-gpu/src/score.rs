@@ -8,8 +8,8 @@ use core::f32::consts::LOG2_E;
 /// The softcap multiplies the error of [`quick_tanh`].
 const LARGEST_QUICK_CAP: f32 = 512.0;
 
-/// A logit is `scale` times a *score*. `scale` is positive, so the largest score has the largest logit. In the usual case
-/// a score is the dot product itself: scaling then fuses with the softmax's subtraction, and nothing here runs.
+/// A logit is `scale` times a *score*. `scale` is positive, so the largest score has the largest logit. In the usual
+/// case a score is the dot product itself: scaling then fuses with the softmax's subtraction, and nothing here runs.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ScoreMod {
@@ -43,18 +43,18 @@ impl ScoreMod {
         unscaled.descaled(if softcap > 0.0 { (scale / softcap).clamp(f32::MIN, f32::MAX) } else { scale })
     }
 
-    /// The scoring of dot products that are still to be multiplied by `descale`.
+    /// The score mod of dot products that are still to be multiplied by `descale`.
     #[inline]
     pub(crate) fn descaled(&self, descale: f32) -> Self {
-        let (scale, is_plain) = (self.factor * descale * self.scale, (self.softcap == 0.0) & (self.slopes == 0));
-        // A tiny unit would give weight to scores that are masked by a finite number.
-        let is_fused = is_plain & (scale.abs() >= 1e-20);
+        let (scale, is_scale_only) = (self.factor * descale * self.scale, (self.softcap == 0.0) & (self.slopes == 0));
+        // A tiny scale would give a P above 0 to scores that are masked by a finite number.
+        let is_fused = is_scale_only & (scale.abs() >= 1e-20);
         let (scale, factor) = if is_fused { (scale.abs(), 1f32.copysign(scale)) } else { (1.0, scale) };
         Self {
             scale,
             scale_log2: (scale * LOG2_E).min(f32::MAX),
             factor,
-            is_active: (!is_plain | (factor != 1.0)) as u32,
+            is_active: (!is_scale_only | (factor != 1.0)) as u32,
             ..*self
         }
     }
@@ -77,7 +77,7 @@ impl ScoreMod {
     /// Turns the dot products with the keys from `start` into scores.
     ///
     /// # Safety
-    /// The rows' tile is still kept, and their slopes are readable.
+    /// The rows' tile is still in shared memory, and their slopes are readable.
     #[inline]
     pub(crate) unsafe fn apply<W: Extent, const PRECISE: bool>(
         &self,
@@ -106,8 +106,8 @@ impl ScoreMod {
         }
     }
 
-    /// As [`Self::apply`] with the `head` of the rows, and multiplies `gradients` by the softcap's slope. ALiBi is symmetric,
-    /// so the rows may be keys.
+    /// As [`Self::apply`] with the `head` of the rows, and multiplies `gradients` by the softcap's slope. ALiBi is
+    /// symmetric, so the rows may be keys.
     ///
     /// # Safety
     /// As [`Self::apply`].
@@ -160,7 +160,8 @@ unsafe fn per_head(list: u64, head: u32) -> f32 {
     f32::from_bits(arch::load_global(list + 4 * head as u64))
 }
 
-/// `cap * tanh(x)`, within `3e-7 * cap`, and in one register. The hardware's tanh has 11 bits, too few for a logit of 50.
+/// `cap * tanh(x)`, within `3e-7 * cap`, and in one register. The hardware's tanh has 11 bits, too few for a logit of
+/// 50.
 #[inline]
 fn quick_tanh(x: f32, cap: f32) -> f32 {
     arch::fma(arch::reciprocal(0.5 + arch::exp2(arch::fma(x, 2.0 * LOG2_E, -1.0))), -cap, cap)

@@ -43,7 +43,7 @@ impl Slots {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
-    /// Its queries are the keys, and its tiles their blocks, of a multiple of 16. The grid has a block for each tile.
+    /// Its queries are the keys, and its tiles their blocks, of a multiple of 16. The grid has a CTA for each tile.
     pub schedule: Schedule,
     pub v: Tensor,
     /// Its batch axis counts slots, and its rows are the columns of V.
@@ -71,7 +71,7 @@ unsafe fn kernel(Params { schedule, v, transposed, slots, value_dim }: &Params, 
         while first < block_keys {
             let rows: [_; 16] = from_fn(|place| {
                 let key = tile.token + first + joined_order(place) as u32;
-                let row = v.row(sequence.slab, sequence.first_key + key, tile.kv_head);
+                let row = v.row(sequence.cache_row, sequence.first_key + key, tile.kv_head);
                 arch::load_global_x2(row + column as u64, key < sequence.keys)
             });
             for half in 0..2 {

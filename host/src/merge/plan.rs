@@ -6,12 +6,12 @@ use crate::queue::Queue;
 use crate::raw::View;
 use crate::raw::validate::{aligned, expect, operand, writable};
 use crate::{DType, Limits};
-use ferroflash_kernels::merge::{BLOCK_ROWS, KERNELS, MAX_PARTS, Params, Part};
+use ferroflash_kernels::merge::{CTA_ROWS, KERNELS, MAX_PARTS, Params, Part};
 use ferroflash_kernels::params::Tensor;
 use ferroflash_kernels::variants::Kernel;
 
-/// Enough blocks for each multiprocessor that the last ones leave little of the GPU idle.
-const BLOCKS_PER_MULTIPROCESSOR: u64 = 64;
+/// Enough CTAs for each multiprocessor that the last ones leave little of the GPU idle.
+const CTAS_PER_MULTIPROCESSOR: u64 = 64;
 
 macro_rules! names {
     ($($index:literal)*) => { [$([concat!("part ", $index, "'s out"), concat!("part ", $index, "'s lse")]),*] };
@@ -102,10 +102,10 @@ impl Plan {
         let [batch, tokens, heads, dim] = shapes.extents.map(|extent| extent as u32);
         // The rows of `out` are apart in the address space, so their number fits.
         let rows = u64::from(batch) * u64::from(tokens) * u64::from(heads);
-        let most_blocks = u64::from(limits.multiprocessors.max(1)) * BLOCKS_PER_MULTIPROCESSOR;
+        let most_ctas = u64::from(limits.multiprocessors.max(1)) * CTAS_PER_MULTIPROCESSOR;
         Ok(Self {
             kernel: &KERNELS[usize::from(shapes.dtype == DType::Bf16)],
-            grid: rows.div_ceil(BLOCK_ROWS.into()).min(most_blocks) as u32,
+            grid: rows.div_ceil(CTA_ROWS.into()).min(most_ctas) as u32,
             params: Params { parts, merged, rows, tokens, heads, row_bytes: 2 * dim, count: call.parts.len() as u32 },
         })
     }

@@ -1,4 +1,4 @@
-//! The launch that appends to the cache and turns the queries.
+//! The launch that appends to the cache and rotates the queries.
 
 use super::schedule;
 use crate::problem::{self, Problem};
@@ -10,7 +10,7 @@ use ferroflash_kernels::params::Tensor;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Append {
     new: problem::Append,
-    /// The blocks for each sequence, or for a whole packed batch.
+    /// The CTAs for each sequence, or for a whole packed batch.
     tokens: usize,
     grid: u32,
     pub workspace_bytes: u64,
@@ -35,7 +35,7 @@ impl Append {
         let row_stride = head_stride * problem.heads as u64;
         let is_batched = problem.offsets.is_none() && problem.batch > 1 && self.new.rotary.is_some();
         let batch_stride = if is_batched { row_stride * problem.seqlen_q as u64 } else { 0 };
-        let turned = Tensor { address: workspace, batch_stride, row_stride, head_stride };
+        let rotated = Tensor { address: workspace, batch_stride, row_stride, head_stride };
         let rotary = |rotary: problem::Rotary| Rotary {
             cos: rotary.cos,
             sin: rotary.sin,
@@ -47,7 +47,7 @@ impl Append {
         let params = Params {
             schedule: schedule::cut(problem, 1 << 16, 0)?,
             sources: [q, self.new.k, self.new.v],
-            targets: [turned, problem.k, problem.v],
+            targets: [rotated, problem.k, problem.v],
             rotary: self.new.rotary.map(rotary).unwrap_or_default(),
             descales: [problem.descales[1], problem.descales[2]],
             quantises: (problem.kv_dtype == DType::E4m3).into(),
@@ -56,6 +56,6 @@ impl Append {
             value_dim: problem.value_dim as u32,
         };
         queue.launch(&KERNELS[usize::from(problem.dtype == DType::Bf16)], self.grid, &params)?;
-        Ok(if self.new.rotary.is_some() { turned } else { q })
+        Ok(if self.new.rotary.is_some() { rotated } else { q })
     }
 }

@@ -1,4 +1,4 @@
-//! The launches of a backward pass: the notes, the pass over queries, those over keys, and the sinks.
+//! The launches of a backward pass: the preprocess kernel, the pass over queries, those over keys, and the sinks.
 
 use super::launch;
 use super::schedule::{self, is_uneven};
@@ -15,8 +15,8 @@ const HEADER_WORDS: usize = 1 + MOST_PASSES;
 const HEADER_BYTES: u64 = 4 * HEADER_WORDS as u64;
 const MOST_PASSES: usize = 3;
 
-/// Up to so many rows, the pass over queries runs twice, so that dQ too gets the refined deltas. The stored output's rounding
-/// can be most of one row's gradient, and in so few rows the accuracy rule does not allow for that.
+/// Up to so many rows, the pass over queries runs twice, so that dQ too gets the refined deltas. The stored output's
+/// rounding can be most of one row's gradient, and in so few rows the accuracy rule does not allow for that.
 const FEW_ROWS: u32 = 64;
 
 /// How a backward pass will run.
@@ -33,7 +33,7 @@ struct Pass {
     kernel: &'static BackwardKernel,
     schedule: Schedule,
     grid: u32,
-    draws: bool,
+    is_dynamic: bool,
     refines_deltas: bool,
 }
 
@@ -89,7 +89,7 @@ impl BackwardPlan {
     ) -> Result<()> {
         let [batch, tokens, heads] = self.rows;
         let forward = launch::params(problem, schedule::cut(problem, 1 << 16, 0)?);
-        // The notes are laid out as the LSE.
+        // The row statistics are laid out as the LSE.
         let wider = |stride: u64| stride * (stats::BYTES / 4);
         let Tensor { batch_stride, row_stride, head_stride, .. } = forward.lse;
         let (batch_stride, row_stride, head_stride) = (wider(batch_stride), wider(row_stride), wider(head_stride));
@@ -112,10 +112,10 @@ impl BackwardPlan {
 
         queue.zero(workspace, HEADER_WORDS)?;
         let write_stats = &preprocess::KERNELS[usize::from(problem.dtype == DType::Bf16)];
-        queue.launch(write_stats, self.count_rows().div_ceil(preprocess::BLOCK_ROWS), &of_rows)?;
+        queue.launch(write_stats, self.count_rows().div_ceil(preprocess::CTA_ROWS), &of_rows)?;
         let has_few_rows = self.count_rows() <= FEW_ROWS && gradients.has_all_keys && !problem.batch_invariant;
         if has_few_rows && let Some(dq) = self.passes[0] {
-            let extra_dq_pass = Pass { draws: false, refines_deltas: true, ..dq };
+            let extra_dq_pass = Pass { is_dynamic: false, refines_deltas: true, ..dq };
             extra_dq_pass.launch(problem, gradients, (&forward, &of_rows), 0, queue)?;
         }
         for (index, pass) in (1..).zip(self.passes.iter().flatten()) {
@@ -139,14 +139,15 @@ impl Pass {
         let is_over_keys = kernel.pass.is_over_keys();
         let problem = &if is_over_keys { transposed(problem) } else { *problem };
         let schedule = schedule::cut(problem, kernel.pass.rows(), 0)?;
-        let tail_columns = tiles::tail_columns(problem, &schedule, limits.multiprocessors * kernel.kernel.min_blocks);
-        let seats = kernel::seats(&kernel.kernel, limits);
+        let last_group_pairs =
+            tiles::last_group_pairs(problem, &schedule, limits.multiprocessors * kernel.kernel.min_blocks);
+        let max_grid = kernel::max_grid(&kernel.kernel, limits);
         Ok(Self {
             kernel,
             // Under a causal mask, it is the first keys that the most queries see.
-            schedule: Schedule { tail_columns, ascends: is_over_keys.into(), ..schedule },
-            grid: schedule.tiles().min(seats),
-            draws: is_uneven(problem) && schedule.tiles() > seats,
+            schedule: Schedule { last_group_pairs, ascends: is_over_keys.into(), ..schedule },
+            grid: schedule.tiles().min(max_grid),
+            is_dynamic: is_uneven(problem) && schedule.tiles() > max_grid,
             // Under dropout the output's rounding can be all there is to a dominant key's dK, and a sink's gradient is
             // one sum of deltas. Other calls are spared the time.
             refines_deltas: problem.dropout.is_some() || problem.sinks != 0,
@@ -167,15 +168,15 @@ impl Pass {
         let (is_over_keys, [dq, dk, dv]) = (self.kernel.pass.is_over_keys(), gradients.inputs);
         let queries = ([forward.q, rows.dout], [problem.seqlen_q, problem.heads]);
         let keys = ([forward.k, forward.v], [problem.seqlen_k, problem.kv_heads]);
-        let (own, streamed) = if is_over_keys { (keys, queries) } else { (queries, keys) };
+        let (stationary, streamed) = if is_over_keys { (keys, queries) } else { (queries, keys) };
         let mut params = Params {
             maps: Default::default(),
-            own: own.0,
+            stationary: stationary.0,
             streamed: streamed.0,
             gradients: if is_over_keys { [dk, dv] } else { [dq, Tensor::default()] },
             stats: rows.stats,
             is_extreme: rows.is_extreme,
-            schedule: Schedule { counter: if self.draws { counter } else { 0 }, ..self.schedule },
+            schedule: Schedule { counter: if self.is_dynamic { counter } else { 0 }, ..self.schedule },
             window: if is_over_keys {
                 Window { left: forward.window.right, right: forward.window.left }
             } else {
@@ -191,11 +192,12 @@ impl Pass {
             dlse: rows.dlse,
         };
         if self.kernel.kernel.family == Family::Sm90 {
-            let sides = [(own, 64), (streamed, self.kernel.pass.block as u32)];
+            let sides = [(stationary, 64), (streamed, self.kernel.pass.block as u32)];
             for (index, map) in params.maps.iter_mut().enumerate() {
                 let ((tensors, [tokens, heads]), box_tokens) = sides[index / 2];
                 let shape = [problem.batch, tokens, heads, params.dims[index % 2] as usize];
-                let spec = maps::by_head(problem.dtype, &tensors[index % 2], shape, box_tokens, own.0[0].address);
+                let spec =
+                    maps::by_head(problem.dtype, &tensors[index % 2], shape, box_tokens, stationary.0[0].address);
                 *map = queue.tensor_map(&spec)?;
             }
         }

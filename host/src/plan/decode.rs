@@ -1,19 +1,19 @@
 //! Which sequences go to the decoding kernel, and its launch.
 
-use super::kernel::{self, resident_blocks};
-use super::schedule::{self, LARGEST_PACK};
+use super::kernel::{self, resident_ctas};
+use super::schedule::{self, LARGEST_PACK_LOG2};
 use crate::problem::{Limits, Problem};
 use crate::queue::Queue;
 use crate::{DType, Error, Result, Softmax};
-use ferroflash_kernels::decode::{COUNTER_BYTES, Params, ROWS, record_bytes};
+use ferroflash_kernels::decode::{COUNTER_BYTES, Params, ROWS, partial_bytes};
 use ferroflash_kernels::params::{Divisor, Forward, Partition, Schedule, Tensor};
 use ferroflash_kernels::variants::{DECODE_KERNELS, DecodeKernel, Family};
 
-/// Without a cache, fewer keys than this are not worth cutting.
+/// Without a cache, fewer keys than this are not worth splitting.
 const FEW_KEYS: usize = 256;
-/// With this many keys, the pieces of a few tiles beat leaving most of the device idle.
+/// With this many keys, the splits of a few tiles beat leaving most of the device idle.
 const MANY_KEYS: usize = 2048;
-/// The batch-invariant cuts: into so many pieces at most, of so many keys at least.
+/// Under batch invariance: so many splits at most, of so many keys at least.
 const INVARIANT_SPLITS: usize = 8;
 const INVARIANT_KEYS: usize = 512;
 
@@ -26,12 +26,12 @@ pub(super) enum Route {
 }
 
 /// A tile holds all query heads of a KV head, as far as they fit.
-fn pack(problem: &Problem) -> u32 {
-    (problem.heads / problem.kv_heads).next_power_of_two().ilog2().min(LARGEST_PACK)
+fn pack_log2(problem: &Problem) -> u32 {
+    (problem.heads / problem.kv_heads).next_power_of_two().ilog2().min(LARGEST_PACK_LOG2)
 }
 
 pub(super) fn route(problem: &Problem, limits: &Limits) -> Result<Route> {
-    let (is_packed, short) = (problem.offsets.is_some(), (ROWS >> pack(problem)) as usize);
+    let (is_packed, short) = (problem.offsets.is_some(), (ROWS >> pack_log2(problem)) as usize);
     match (problem.dtype, problem.kv_dtype, problem.splits, problem.softmax) {
         (DType::E4m3, _, Some(splits @ 2..), _) => {
             return Err(Error::unsupported("e4m3 queries with splits", splits, "1"));
@@ -47,7 +47,7 @@ pub(super) fn route(problem: &Problem, limits: &Limits) -> Result<Route> {
     if let Some(splits @ 2..) = problem.splits {
         return match problem.softmax {
             _ if problem.dropout.is_some() => Err(Error::unsupported("dropout with splits", splits, "1")),
-            Softmax::Auto | Softmax::Vector if is_packed && !line_fits(problem, u32::MAX) => {
+            Softmax::Auto | Softmax::Vector if is_packed && !workload_fits(problem, u32::MAX) => {
                 Ok(Route::UpTo(short as u32))
             }
             Softmax::Auto | Softmax::Vector => Ok(Route::All),
@@ -66,8 +66,8 @@ pub(super) fn route(problem: &Problem, limits: &Limits) -> Result<Route> {
     let is_likely_short = is_packed && problem.seqlen_q <= problem.batch;
     let wants_all = longest <= short || !problem.batch_invariant && (is_idle || is_likely_short);
     // Batch invariance would rather be refused than take another kernel for a larger batch.
-    let may_try = |most_queries| problem.batch_invariant || line_fits(problem, most_queries);
-    Ok(if wants_all && (line_fits(problem, u32::MAX) || !is_packed && may_try(u32::MAX)) {
+    let may_try = |most_queries| problem.batch_invariant || workload_fits(problem, most_queries);
+    Ok(if wants_all && (workload_fits(problem, u32::MAX) || !is_packed && may_try(u32::MAX)) {
         Route::All
     } else if is_packed && may_try(short as u32) {
         Route::UpTo(short as u32)
@@ -76,32 +76,32 @@ pub(super) fn route(problem: &Problem, limits: &Limits) -> Result<Route> {
     })
 }
 
-/// Whether the kernel can count all blocks of keys of one column, at 32 keys each.
-fn line_fits(problem: &Problem, most_queries: u32) -> bool {
+/// Whether the kernel can count all blocks of keys of one head, at 32 keys each.
+fn workload_fits(problem: &Problem, most_queries: u32) -> bool {
     let (tokens, batch) = (problem.seqlen_q as u128, problem.batch as u128);
-    let tile_tokens = u128::from(ROWS >> pack(problem));
+    let tile_tokens = u128::from(ROWS >> pack_log2(problem));
     let sequence_tiles = tokens.min(most_queries.into()).div_ceil(tile_tokens);
     let tiles = match problem.offsets {
         Some(_) => (sequence_tiles * (batch + 2)).min(tokens / tile_tokens + batch + 2),
         None => sequence_tiles * batch,
     };
-    tiles * (problem.seqlen_k as u128 / 32 + u128::from(Partition::SHORTEST_TILE)) < Partition::LINE.into()
+    tiles * (problem.seqlen_k as u128 / 32 + u128::from(Partition::SHORTEST_TILE)) < Partition::MAX_WORKLOAD.into()
 }
 
-/// One block on each multiprocessor fills the memory's queues, and leaves the fewest pieces to merge. A second one
-/// helps if the first often has other things to do: multiplying more than one fragment, starting many pieces, or
+/// One CTA on each multiprocessor fills the memory's queues, and leaves the fewest splits to merge. A second one
+/// helps if the first often has other things to do: multiplying more than one fragment, starting many splits, or
 /// both widening e4m3 and looking up pages.
-fn shares(problem: &Problem, limits: &Limits, kernel: &DecodeKernel, columns: u32) -> u32 {
+fn ranges(problem: &Problem, limits: &Limits, kernel: &DecodeKernel, pairs: u32) -> u32 {
     let mean_queries =
         if problem.offsets.is_some() { problem.seqlen_q / problem.batch.max(1) } else { problem.seqlen_q };
-    let sparse = limits.multiprocessors / columns;
-    let is_busy = mean_queries << pack(problem) > 16
+    let sparse = limits.multiprocessors / pairs;
+    let is_busy = mean_queries << pack_log2(problem) > 16
         || problem.batch > 8 * sparse as usize
         || kernel.dim > 128
         || kernel.cached != kernel.format && problem.cache.is_some_and(|cache| cache.table != 0);
-    let leaves_idle = 4 * sparse * columns < 3 * limits.multiprocessors;
-    let blocks = if is_busy || leaves_idle { resident_blocks(&kernel.kernel, limits) } else { 1 };
-    (limits.multiprocessors * blocks / columns).max(1)
+    let leaves_idle = 4 * sparse * pairs < 3 * limits.multiprocessors;
+    let ctas = if is_busy || leaves_idle { resident_ctas(&kernel.kernel, limits) } else { 1 };
+    (limits.multiprocessors * ctas / pairs).max(1)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -112,15 +112,15 @@ pub(super) struct Decode {
     schedule: Schedule,
     partition: Partition,
     /// As [`Params`] has them, in a workspace at address 0.
-    records: Tensor,
+    partials: Tensor,
     split_stride: u64,
-    packs_records: bool,
+    packs_partials: bool,
 }
 
 impl Decode {
     /// Plans the sequences that have at most so many queries.
     pub fn new(problem: &Problem, limits: &Limits, family: Family, most_queries: u32) -> Result<Self> {
-        if !line_fits(problem, most_queries) {
+        if !workload_fits(problem, most_queries) {
             return Err(Error::unsupported(
                 "splits, batch invariance or e4m3 keys with batch * queries * keys",
                 "this large",
@@ -134,64 +134,72 @@ impl Decode {
                 && decode.kernel.shared_bytes <= limits.shared_bytes_per_block
         };
         let kernel = DECODE_KERNELS.iter().find(suits).ok_or_else(|| kernel::too_little_shared_memory(limits))?;
-        let schedule = Schedule { most_queries, ..schedule::cut(problem, ROWS as usize, pack(problem))? };
-        let columns = if schedule.columns == 0 { 0 } else { schedule.sequence_columns() };
-        let shares = shares(problem, limits, kernel, columns.max(1));
+        let schedule = Schedule { most_queries, ..schedule::cut(problem, ROWS as usize, pack_log2(problem))? };
+        let pairs = if schedule.pairs == 0 { 0 } else { schedule.sequence_pairs() };
+        let ranges = ranges(problem, limits, kernel, pairs.max(1));
         let (splits, shortest) = match problem.splits {
             None if problem.batch_invariant => (INVARIANT_SPLITS, INVARIANT_KEYS / kernel.keys),
             splits => (splits.unwrap_or(0), 1),
         };
 
-        let record = u64::from(record_bytes(problem.value_dim as u32));
+        let partial = u64::from(partial_bytes(problem.value_dim as u32));
         let grid_of = |heads: u64, tokens: u64| Tensor {
             address: 0,
-            head_stride: record,
-            row_stride: record * heads,
-            batch_stride: (record * heads).saturating_mul(tokens),
+            head_stride: partial,
+            row_stride: partial * heads,
+            batch_stride: (partial * heads).saturating_mul(tokens),
         };
-        // The long sequences of a packed batch need no records.
+        // The long sequences of a packed batch need no partial results.
         let tokens = problem.seqlen_q.min(most_queries as usize);
-        let packs_records = problem.offsets.is_some() && problem.seqlen_q <= problem.batch * tokens;
-        let tokens = if packs_records { problem.seqlen_q } else { tokens };
-        let (records, split_stride, pieces) = if splits == 0 {
-            let records = grid_of(1 << schedule.pack, schedule.tile_tokens.min(schedule.seqlen_q).into());
-            (records, records.batch_stride * u64::from(columns), 2 * u64::from(shares))
+        let packs_partials = problem.offsets.is_some() && problem.seqlen_q <= problem.batch * tokens;
+        let tokens = if packs_partials { problem.seqlen_q } else { tokens };
+        let (partials, split_stride, most_splits) = if splits == 0 {
+            let partials = grid_of(1 << schedule.pack_log2, schedule.tile_tokens.min(schedule.seqlen_q).into());
+            (partials, partials.batch_stride * u64::from(pairs), 2 * u64::from(ranges))
         } else {
-            let records = grid_of(problem.heads as u64, tokens as u64);
-            let (batch, batch_stride) = if packs_records { (1, 0) } else { (problem.batch, records.batch_stride) };
-            let pieces = splits.min(problem.seqlen_k.div_ceil(shortest * kernel.keys));
-            (Tensor { batch_stride, ..records }, records.batch_stride.saturating_mul(batch as u64), pieces as u64)
+            let partials = grid_of(problem.heads as u64, tokens as u64);
+            let (batch, batch_stride) = if packs_partials { (1, 0) } else { (problem.batch, partials.batch_stride) };
+            let most_splits = splits.min(problem.seqlen_k.div_ceil(shortest * kernel.keys));
+            (
+                Tensor { batch_stride, ..partials },
+                partials.batch_stride.saturating_mul(batch as u64),
+                most_splits as u64,
+            )
         };
-        let is_cut = pieces > 1 && (splits > 0 || shares > 1);
-        let counter_bytes = u64::from(shares * columns) * COUNTER_BYTES;
+        let is_split = most_splits > 1 && (splits > 0 || ranges > 1);
+        let counter_bytes = u64::from(ranges * pairs) * COUNTER_BYTES;
         Ok(Self {
             kernel,
-            grid: shares * columns,
-            workspace_bytes: if is_cut { split_stride.saturating_mul(pieces).saturating_add(counter_bytes) } else { 0 },
+            grid: ranges * pairs,
+            workspace_bytes: if is_split {
+                split_stride.saturating_mul(most_splits).saturating_add(counter_bytes)
+            } else {
+                0
+            },
             schedule,
             partition: Partition {
-                shares: Divisor::new(shares),
-                columns: Divisor::new(columns.max(1)),
+                ranges: Divisor::new(ranges),
+                pairs: Divisor::new(pairs.max(1)),
                 splits: splits as u32,
                 shortest: shortest as u32,
             },
-            records: Tensor { address: counter_bytes, ..records },
+            partials: Tensor { address: counter_bytes, ..partials },
             split_stride,
-            packs_records,
+            packs_partials,
         })
     }
 
     /// `params` gives the parameters for a schedule.
     pub fn launch(&self, params: impl Fn(Schedule) -> Forward, workspace: u64, queue: &mut impl Queue) -> Result<()> {
-        let (forward, records) =
-            (params(self.schedule), Tensor { address: workspace + self.records.address, ..self.records });
+        let (forward, partials) =
+            (params(self.schedule), Tensor { address: workspace + self.partials.address, ..self.partials });
         let params = Params {
             forward,
             partition: self.partition,
             counters: workspace,
-            records,
+            partials,
             split_stride: self.split_stride,
-            packs_records: self.packs_records.into(),
+            packs_partials: self.packs_partials.into(),
         };
         match self.kernel.kernel.family {
             Family::Sm90 => queue.launch_early(&self.kernel.kernel, self.grid, &params),

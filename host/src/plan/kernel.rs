@@ -6,7 +6,7 @@ use crate::{Arch, DType, Error, Result, Softmax};
 use ferroflash_kernels::arch::Format;
 use ferroflash_kernels::variants::{self, Family, ForwardKernel, Kernel, Role};
 
-/// The driver keeps this much of a multiprocessor's shared memory for each block.
+/// The driver keeps this much of a multiprocessor's shared memory for each CTA.
 const RESERVED_BYTES: u32 = 1024;
 /// From this length on, larger tiles gain more than their ragged last one loses.
 const LONG: usize = 4096;
@@ -46,7 +46,7 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
             let width = forward.variant.head_dim + forward.variant.value_dim;
             (
                 width,
-                resident_blocks(&forward.kernel, limits) < forward.kernel.min_blocks,
+                resident_ctas(&forward.kernel, limits) < forward.kernel.min_blocks,
                 !matches!(forward.role, Role::Long | Role::Short),
                 forward.role != Role::Auto,
             )
@@ -112,12 +112,12 @@ fn serves(role: Role, problem: &Problem) -> bool {
     }
 }
 
-/// The most blocks in a grid of tiles. Hopper's are persistent, and each takes many.
-pub(super) fn seats(kernel: &Kernel, limits: &Limits) -> u32 {
+/// The most CTAs in a grid of tiles. Hopper's are persistent, and each takes many.
+pub(super) fn max_grid(kernel: &Kernel, limits: &Limits) -> u32 {
     if kernel.family == Family::Sm90 { limits.multiprocessors.max(1) } else { u32::MAX }
 }
 
-/// The blocks that a multiprocessor holds, up to as many as the kernel was tuned for.
-pub(super) fn resident_blocks(kernel: &Kernel, limits: &Limits) -> u32 {
+/// The CTAs that a multiprocessor holds, up to as many as the kernel was tuned for.
+pub(super) fn resident_ctas(kernel: &Kernel, limits: &Limits) -> u32 {
     (limits.shared_bytes_per_multiprocessor / (kernel.shared_bytes + RESERVED_BYTES)).clamp(1, kernel.min_blocks)
 }

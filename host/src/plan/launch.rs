@@ -9,7 +9,7 @@ use ferroflash_kernels::params::{Dropout, Forward, Fp8, Schedule, ScoreMod, Tens
 impl Plan {
     /// Queues the problem that this plan was made for.
     pub(crate) fn launch(&self, problem: &Problem, workspace: u64, queue: &mut impl Queue) -> Result<()> {
-        let [of_tiles, turned, _] = self.workspace_parts();
+        let [of_tiles, rotated, _] = self.workspace_parts();
         let q = match &self.append {
             Some(append) => append.launch(problem, workspace + of_tiles, queue)?,
             None => problem.q,
@@ -18,7 +18,7 @@ impl Plan {
         if let Some(tiles) = self.tiles() {
             tiles.launch(problem, params, workspace, queue)?;
         }
-        self.decode().map_or(Ok(()), |decode| decode.launch(params, workspace + of_tiles + turned, queue))
+        self.decode().map_or(Ok(()), |decode| decode.launch(params, workspace + of_tiles + rotated, queue))
     }
 }
 

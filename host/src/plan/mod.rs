@@ -76,7 +76,7 @@ impl Plan {
         }
     }
 
-    /// The queries and the keys in one step of a block. Not a stable interface.
+    /// The queries and the keys in one step of a CTA. Not a stable interface.
     #[doc(hidden)]
     pub fn tile(&self) -> (usize, usize) {
         match &self.work {
@@ -85,7 +85,7 @@ impl Plan {
         }
     }
 
-    /// The shared memory of a block. Not a stable interface.
+    /// The shared memory of a CTA. Not a stable interface.
     #[doc(hidden)]
     pub fn shared_bytes(&self) -> usize {
         self.main().shared_bytes as usize
@@ -100,8 +100,8 @@ impl Plan {
         self.tiles().map(|tiles| tiles.forward)
     }
 
-    /// The bytes of the main kernel's counters and transposed values, of the turned queries, and of the pieces' records,
-    /// in their order. Each is a multiple of 16.
+    /// The bytes of the main kernel's counters and transposed values, of the rotated queries, and of the splits'
+    /// partial results, in their order. Each is a multiple of 16.
     fn workspace_parts(&self) -> [u64; 3] {
         let (tiles, append) =
             (self.tiles().map(Tiles::workspace_bytes), self.append.map(|append| append.workspace_bytes));

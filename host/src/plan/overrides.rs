@@ -6,10 +6,10 @@
 pub struct Overrides {
     /// The kernel's name.
     pub kernel: Option<&'static str>,
-    /// Whether blocks draw their tiles from a counter.
+    /// Whether the tile scheduler is dynamic.
     pub draws_tiles: Option<bool>,
-    /// KV heads in the last section.
+    /// KV heads in the last L2 group.
     pub tail_heads: Option<u32>,
-    /// Whether the workspace's second `u32` counts the rows that the guard redoes.
+    /// Whether the workspace's second `u32` counts the rows that the fallback computes again.
     pub counts_redone: bool,
 }

@@ -4,33 +4,33 @@ use crate::problem::Problem;
 use crate::{Error, Result};
 use ferroflash_kernels::params::{Cache, Divisor, Offsets, Schedule};
 
-/// Tile numbers stay below 2^31, with room for the draws that find none left.
+/// Tile numbers stay below 2^31, with room for the requests that find none left.
 const MOST_TILES: u128 = 1 << 30;
 
 /// A warpgroup's 64 rows hold whole tokens.
-pub(super) const LARGEST_PACK: u32 = 6;
+pub(super) const LARGEST_PACK_LOG2: u32 = 6;
 
 /// Whether some tiles take much longer than others.
 pub(super) fn is_uneven(problem: &Problem) -> bool {
     problem.causal || problem.window != (None, None) || problem.offsets.is_some() || problem.cache.is_some()
 }
 
-/// The columns, and the tiles in each, for tiles of so many `rows` that hold `2^pack` heads.
-fn extents(problem: &Problem, rows: usize, pack: u32) -> [usize; 2] {
-    let columns = problem.kv_heads * (problem.heads / problem.kv_heads).div_ceil(1 << pack);
+/// The (batch, head) pairs, and the tiles in each, for tiles of so many `rows` that hold `2^pack_log2` heads.
+fn extents(problem: &Problem, rows: usize, pack_log2: u32) -> [usize; 2] {
+    let pairs = problem.kv_heads * (problem.heads / problem.kv_heads).div_ceil(1 << pack_log2);
     match problem.offsets {
-        Some(_) if problem.seqlen_q > 0 => [columns, Offsets::slots(problem.batch, problem.seqlen_q, rows >> pack)],
-        _ => [columns * problem.batch, problem.seqlen_q.div_ceil(rows >> pack)],
+        Some(_) if problem.seqlen_q > 0 => [pairs, Offsets::slots(problem.batch, problem.seqlen_q, rows >> pack_log2)],
+        _ => [pairs * problem.batch, problem.seqlen_q.div_ceil(rows >> pack_log2)],
     }
 }
 
-pub(super) fn count_tiles(problem: &Problem, rows: usize, pack: u32) -> u128 {
-    extents(problem, rows, pack).iter().map(|&extent| extent as u128).product()
+pub(super) fn count_tiles(problem: &Problem, rows: usize, pack_log2: u32) -> u128 {
+    extents(problem, rows, pack_log2).iter().map(|&extent| extent as u128).product()
 }
 
-/// The schedule of all sequences, without a counter or a tail.
-pub(super) fn cut(problem: &Problem, rows: usize, pack: u32) -> Result<Schedule> {
-    let ([columns, column_tiles], tiles) = (extents(problem, rows, pack), count_tiles(problem, rows, pack));
+/// The schedule of all sequences, with the static tile scheduler and no last L2 group.
+pub(super) fn cut(problem: &Problem, rows: usize, pack_log2: u32) -> Result<Schedule> {
+    let ([pairs, pair_tiles], tiles) = (extents(problem, rows, pack_log2), count_tiles(problem, rows, pack_log2));
     if tiles > MOST_TILES {
         return Err(Error::unsupported("batch * heads * query tiles", tiles, "at most 2^30"));
     }
@@ -45,11 +45,11 @@ pub(super) fn cut(problem: &Problem, rows: usize, pack: u32) -> Result<Schedule>
         most_queries: u32::MAX,
         kv_heads: problem.kv_heads as u32,
         group: (problem.heads / problem.kv_heads) as u32,
-        pack,
-        tile_tokens: (rows >> pack) as u32,
-        column_tiles: column_tiles as u32,
-        columns: if tiles == 0 { 0 } else { columns as u32 },
-        tail_columns: 0,
+        pack_log2,
+        tile_tokens: (rows >> pack_log2) as u32,
+        pair_tiles: pair_tiles as u32,
+        pairs: if tiles == 0 { 0 } else { pairs as u32 },
+        last_group_pairs: 0,
         ascends: 0,
     })
 }
@@ -61,7 +61,7 @@ pub(super) fn is_paged(problem: &Problem) -> bool {
 
 fn cache(problem: &Problem) -> Cache {
     let Some(cache) = problem.cache else { return Cache::default() };
-    let [slabs, page_size] = problem.slabs.map(|extent| extent.max(1) as u32);
+    let [pages, page_size] = problem.kv_extents.map(|extent| extent.max(1) as u32);
     Cache {
         lengths: cache.lengths,
         rows: cache.rows,
@@ -69,7 +69,7 @@ fn cache(problem: &Problem) -> Cache {
         table: if is_paged(problem) { cache.table } else { 0 },
         table_stride: cache.table_stride.saturating_mul(size_of::<i32>() as u64),
         page_size: Divisor::new(page_size),
-        slabs,
+        pages,
         appended: match problem.append {
             Some(_) if problem.offsets.is_some() => Cache::ONE_PER_QUERY,
             append => append.map_or(0, |append| append.tokens as u32),

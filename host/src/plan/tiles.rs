@@ -1,6 +1,6 @@
 //! The launch of the main forward kernel, which takes whole tiles of queries.
 
-use super::schedule::{self, LARGEST_PACK, is_paged, is_uneven};
+use super::schedule::{self, LARGEST_PACK_LOG2, is_paged, is_uneven};
 use super::transpose::Transpose;
 use super::{kernel, maps};
 use crate::problem::{Limits, Problem};
@@ -18,8 +18,8 @@ pub(super) struct Tiles {
     pub forward: &'static ForwardKernel,
     grid: u32,
     schedule: Schedule,
-    /// Whether blocks draw their tiles from a counter in the workspace.
-    draws: bool,
+    /// Whether the tile scheduler is dynamic, with a counter in the workspace.
+    is_dynamic: bool,
     counts_redone: bool,
     transpose: Option<Transpose>,
 }
@@ -29,19 +29,19 @@ impl Tiles {
     pub fn new(problem: &Problem, limits: &Limits, family: Family, fewest_queries: u32) -> Result<Self> {
         let forward = kernel::choose(problem, limits, family)?;
         let rows = forward.variant.queries();
-        let schedule = Schedule { fewest_queries, ..schedule::cut(problem, rows, pack(problem, rows))? };
-        let seats = kernel::seats(&forward.kernel, limits);
-        // Where the softmax is the limit, blocks run at speeds different enough to pay for the counter too.
+        let schedule = Schedule { fewest_queries, ..schedule::cut(problem, rows, pack_log2(problem, rows))? };
+        let max_grid = kernel::max_grid(&forward.kernel, limits);
+        // Where the softmax is the limit, CTAs run at speeds different enough to pay for the counter too.
         let gains = is_uneven(problem) || forward.variant.head_dim == 64 || forward.variant.groups() == 3;
-        let draws = problem.overrides.draws_tiles.unwrap_or(gains && schedule.tiles() > seats);
-        if draws && forward.kernel.family != Family::Sm90 {
+        let is_dynamic = problem.overrides.draws_tiles.unwrap_or(gains && schedule.tiles() > max_grid);
+        if is_dynamic && forward.kernel.family != Family::Sm90 {
             return Err(Error::unsupported("dealing tiles by", "a counter", "sm90"));
         }
-        let tail_columns = tail_columns(problem, &schedule, limits.multiprocessors * forward.kernel.min_blocks);
-        let (schedule, counts_redone) = (Schedule { tail_columns, ..schedule }, problem.overrides.counts_redone);
+        let last_group_pairs = last_group_pairs(problem, &schedule, limits.multiprocessors * forward.kernel.min_blocks);
+        let (schedule, counts_redone) = (Schedule { last_group_pairs, ..schedule }, problem.overrides.counts_redone);
         let transposes = problem.dtype == DType::E4m3 && schedule.tiles() > 0;
         let transpose = transposes.then(|| Transpose::new(problem, forward.variant.keys)).transpose()?;
-        Ok(Self { forward, grid: schedule.tiles().min(seats), schedule, draws, counts_redone, transpose })
+        Ok(Self { forward, grid: schedule.tiles().min(max_grid), schedule, is_dynamic, counts_redone, transpose })
     }
 
     pub fn workspace_bytes(&self) -> u64 {
@@ -49,7 +49,7 @@ impl Tiles {
     }
 
     fn counter_bytes(&self) -> u64 {
-        if self.draws || self.counts_redone { COUNTER_BYTES } else { 0 }
+        if self.is_dynamic || self.counts_redone { COUNTER_BYTES } else { 0 }
     }
 
     /// `params` gives the parameters for a schedule.
@@ -66,8 +66,8 @@ impl Tiles {
         let keys = self.forward.variant.keys;
         let mut params = Forward {
             redone: if self.counts_redone { workspace + 4 } else { 0 },
-            box_keys: if is_paged(problem) { common_divisor(keys, problem.slabs[1]) } else { keys } as u32,
-            ..params(Schedule { counter: if self.draws { workspace } else { 0 }, ..self.schedule })
+            box_keys: if is_paged(problem) { common_divisor(keys, problem.kv_extents[1]) } else { keys } as u32,
+            ..params(Schedule { counter: if self.is_dynamic { workspace } else { 0 }, ..self.schedule })
         };
         if self.counter_bytes() > 0 {
             queue.zero(workspace, WORKSPACE_WORDS)?;
@@ -95,23 +95,23 @@ impl Tiles {
 
 /// As few heads in a tile as give the fewest tiles. Which rows share a warp can change their rounding, so for batch
 /// invariance it depends on the heads alone.
-fn pack(problem: &Problem, rows: usize) -> u32 {
-    // Dropout's draws are shared by adjacent rows, which must be adjacent tokens.
+fn pack_log2(problem: &Problem, rows: usize) -> u32 {
+    // Dropout's random words are shared by adjacent rows, which must be adjacent tokens.
     if problem.dropout.is_some() {
         return 0;
     }
     if problem.batch_invariant {
-        return (problem.heads / problem.kv_heads).trailing_zeros().min(LARGEST_PACK);
+        return (problem.heads / problem.kv_heads).trailing_zeros().min(LARGEST_PACK_LOG2);
     }
-    (0..=LARGEST_PACK).min_by_key(|&pack| schedule::count_tiles(problem, rows, pack)).unwrap_or(0)
+    (0..=LARGEST_PACK_LOG2).min_by_key(|&pack_log2| schedule::count_tiles(problem, rows, pack_log2)).unwrap_or(0)
 }
 
-/// Under a causal mask, two tiles for each of the blocks that run `at_once` are as much work as the longest tile.
-pub(super) fn tail_columns(problem: &Problem, schedule: &Schedule, at_once: u32) -> u32 {
-    let packs = schedule.group.div_ceil(1 << schedule.pack);
+/// Under a causal mask, two tiles for each of the CTAs that run `at_once` are as much work as the longest tile.
+pub(super) fn last_group_pairs(problem: &Problem, schedule: &Schedule, at_once: u32) -> u32 {
+    let packs = schedule.group.div_ceil(1 << schedule.pack_log2);
     let balancing =
-        if is_uneven(problem) { (2 * at_once).div_ceil(packs.saturating_mul(schedule.column_tiles).max(1)) } else { 1 };
-    problem.overrides.tail_heads.unwrap_or(balancing).max(1).saturating_mul(packs).min(schedule.columns)
+        if is_uneven(problem) { (2 * at_once).div_ceil(packs.saturating_mul(schedule.pair_tiles).max(1)) } else { 1 };
+    problem.overrides.tail_heads.unwrap_or(balancing).max(1).saturating_mul(packs).min(schedule.pairs)
 }
 
 fn common_divisor(a: usize, b: usize) -> usize {

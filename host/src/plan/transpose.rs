@@ -25,7 +25,7 @@ impl Transpose {
         let schedule = schedule::cut(&by_keys, block_keys, 0)?;
         let (slots, count) = Slots::new(problem.batch, problem.seqlen_k, offsets.is_some(), block_keys);
         // The heads of a token lie side by side, and so go together.
-        let schedule = Schedule { tail_columns: schedule.columns, ..schedule };
+        let schedule = Schedule { last_group_pairs: schedule.pairs, ..schedule };
         Ok(Self { slots, shape: [count, problem.value_dim, problem.kv_heads, block_keys], schedule })
     }
 

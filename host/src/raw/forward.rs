@@ -61,7 +61,7 @@ impl Forward {
         self
     }
 
-    /// Turns the appended keys and the queries; `q` itself is not written. It needs [`Forward::append_to`].
+    /// Rotates the appended keys and the queries; `q` itself is not written. It needs [`Forward::append_to`].
     pub fn rotary(mut self, rotary: impl Into<Option<Rotary<View>>>) -> Self {
         self.inputs.rotary = rotary.into();
         self
@@ -81,7 +81,8 @@ impl Forward {
         self
     }
 
-    /// Multiplies an e4m3 `q` by these factors: f32 (batch, kv_heads) or (kv_heads), with any strides. The default is 1.
+    /// Multiplies an e4m3 `q` by these factors: f32 (batch, kv_heads) or (kv_heads), with any strides. The default is
+    /// 1.
     pub fn q_descale(mut self, descale: impl Into<Option<View>>) -> Self {
         self.inputs.descales[0] = descale.into();
         self
@@ -103,7 +104,8 @@ impl Forward {
     /// `1 - probability`. The LSE is that without dropout.
     ///
     /// `rng_state` is a contiguous i64 (2), the seed and the offset. The kernel reads it, so a graph that changes it
-    /// draws anew on each replay. The backward pass needs the same values. It takes the `auto` or `vector` softmax.
+    /// draws a new mask on each replay. The backward pass needs the same values. It takes the `auto` or `vector`
+    /// softmax.
     pub fn dropout(mut self, probability: f32, rng_state: View) -> Self {
         self.inputs.dropout = Some((probability, rng_state));
         self

@@ -58,7 +58,7 @@ impl Lists {
     pub fn slot(&self, sequence: usize, position: usize) -> [usize; 2] {
         match &self.cache {
             Some(Cache { block_table: Some(table), .. }) => {
-                let (width, page_size) = (table.len() / self.sizes.batch, self.sizes.slabs[1]);
+                let (width, page_size) = (table.len() / self.sizes.batch, self.sizes.kv_extents[1]);
                 [table[sequence * width + position / page_size] as usize, position % page_size]
             }
             Some(Cache { batch_idx: Some(rows), .. }) => [rows[sequence] as usize, position],
@@ -67,8 +67,8 @@ impl Lists {
     }
 
     fn check_cached(&self, cache: &Cache<Vec<i32>>, sequence: usize) -> Result<()> {
-        let ([slabs, slab_keys], length, new) =
-            (self.sizes.slabs, cache.seqlens[sequence], self.appended(sequence).len());
+        let ([rows_or_pages, keys_in_each], length, new) =
+            (self.sizes.kv_extents, cache.seqlens[sequence], self.appended(sequence).len());
         let is_under = |number: i32, end: usize| usize::try_from(number).is_ok_and(|number| number < end);
         let capacity = self.sizes.seqlen_k;
         let fits = is_under(length, (capacity + 1).saturating_sub(new));
@@ -77,12 +77,22 @@ impl Lists {
             require!((0..=length).contains(&pad), "cache_leftpad[{sequence}]", "{pad}", "0 to the length, {length}");
         }
         if let Some(row) = cache.batch_idx.as_ref().map(|rows| rows[sequence]) {
-            require!(is_under(row, slabs), "cache_batch_idx[{sequence}]", "{row}", "one of the cache's {slabs} rows");
+            require!(
+                is_under(row, rows_or_pages),
+                "cache_batch_idx[{sequence}]",
+                "{row}",
+                "one of the cache's {rows_or_pages} rows"
+            );
         }
         if let Some(table) = &cache.block_table {
             let pages = &table[sequence * (table.len() / self.sizes.batch)..];
-            for (index, &page) in pages.iter().enumerate().take(self.keys(sequence).end.div_ceil(slab_keys.max(1))) {
-                require!(is_under(page, slabs), "block_table[{sequence}][{index}]", "{page}", "one of {slabs} pages");
+            for (index, &page) in pages.iter().enumerate().take(self.keys(sequence).end.div_ceil(keys_in_each.max(1))) {
+                require!(
+                    is_under(page, rows_or_pages),
+                    "block_table[{sequence}][{index}]",
+                    "{page}",
+                    "one of {rows_or_pages} pages"
+                );
             }
         }
         if let Some([positions, _]) = self.sizes.rotary {

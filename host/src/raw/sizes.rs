@@ -25,10 +25,10 @@ pub(crate) struct Sizes {
     pub head_dim: usize,
     pub value_dim: usize,
     /// The first two extents of the attended keys: the batch, rows or pages, and the tokens in each.
-    pub slabs: [usize; 2],
+    pub kv_extents: [usize; 2],
     /// The length of the keys that are appended.
     pub appended: usize,
-    /// The positions of rotary embedding, and the columns that it turns.
+    /// The positions of rotary embedding, and the columns that it rotates.
     pub rotary: Option<[usize; 2]>,
 }
 
@@ -40,11 +40,11 @@ impl Inputs<View> {
         let (dtype, packed, [(k_name, k), (v_name, v)]) =
             (self.q.dtype(), self.query_offsets().is_some(), self.attended());
         let [outer, seqlen_q, heads, head_dim] = extents("q", &self.q, packed)?;
-        let [slabs, slab_keys, kv_heads, _] = extents(k_name, k, self.offsets.is_some())?;
+        let [rows_or_pages, keys_in_each, kv_heads, _] = extents(k_name, k, self.offsets.is_some())?;
         let [.., value_dim] = extents(v_name, v, self.offsets.is_some())?;
         let batch = self.query_offsets().map_or(Ok(outer), sequences)?;
-        let slabs = [if self.cache.is_some() { slabs } else { outer }, slab_keys];
-        let (seqlen_k, appended, rotary) = (slab_keys, 0, None);
+        let kv_extents = [if self.cache.is_some() { rows_or_pages } else { outer }, keys_in_each];
+        let (seqlen_k, appended, rotary) = (keys_in_each, 0, None);
         let kv_dtype = if k.dtype() == DType::E4m3 { DType::E4m3 } else { dtype };
         let mut sizes = Sizes {
             dtype,
@@ -57,12 +57,13 @@ impl Inputs<View> {
             kv_heads,
             head_dim,
             value_dim,
-            slabs,
+            kv_extents,
             appended,
             rotary,
         };
 
-        let attended = |dim| Shape { extents: [slabs[0], slabs[1], kv_heads, dim], packed: self.offsets.is_some() };
+        let attended =
+            |dim| Shape { extents: [kv_extents[0], kv_extents[1], kv_heads, dim], packed: self.offsets.is_some() };
         expect(k_name, k, kv_dtype, &attended(head_dim))?;
         expect(v_name, v, kv_dtype, &attended(value_dim))?;
         require!(heads % kv_heads == 0, "the number of heads of {k_name}", "{kv_heads}", "a divisor of q's {heads}");
@@ -144,7 +145,7 @@ impl Sizes {
 
     /// Checks a cache's lists, and returns the slots of one sequence.
     fn capacity(&self, cache: &Cache<View>) -> Result<usize> {
-        let (batch, [slabs, slab_keys]) = (self.batch, self.slabs);
+        let (batch, [rows_or_pages, keys_in_each]) = (self.batch, self.kv_extents);
         expect("cache_seqlens", &cache.seqlens, DType::I32, &[batch])?;
         for (name, list) in [("cache_batch_idx", &cache.batch_idx), ("cache_leftpad", &cache.leftpad)] {
             if let Some(list) = list {
@@ -153,16 +154,16 @@ impl Sizes {
             }
         }
         let Some(table) = &cache.block_table else {
-            let is_enough = cache.batch_idx.is_some() || slabs >= batch;
-            require!(is_enough, "the number of rows of the cache", "{slabs}", "at least the batch's {batch}");
-            return Ok(if slabs == 0 { 0 } else { slab_keys });
+            let is_enough = cache.batch_idx.is_some() || rows_or_pages >= batch;
+            require!(is_enough, "the number of rows of the cache", "{rows_or_pages}", "at least the batch's {batch}");
+            return Ok(if rows_or_pages == 0 { 0 } else { keys_in_each });
         };
         let shape = table.shape();
         require!(shape.len() == 2, "the shape of block_table", "{shape:?}", "two axes: batch, pages");
         expect("block_table", table, DType::I32, &[batch, shape[1]])?;
-        let capacity = shape[1].saturating_mul(slab_keys);
+        let capacity = shape[1].saturating_mul(keys_in_each);
         require!(capacity < 1 << 30, "the width of block_table times the page size", "{capacity}", "under 2^30");
-        Ok(if slabs == 0 { 0 } else { capacity })
+        Ok(if rows_or_pages == 0 { 0 } else { capacity })
     }
 
     fn rotary_extents(&self, Rotary { cos, sin, .. }: &Rotary<View>) -> Result<[usize; 2]> {

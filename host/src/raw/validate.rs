@@ -43,7 +43,7 @@ fn problem(call: &Forward) -> Result<Problem> {
             Some(q) => Some([list(OFFSET_NAMES[0], q)?, offsets.map_or(Ok(0), |[_, k]| list(OFFSET_NAMES[1], &k))?]),
             None => None,
         },
-        slabs: sizes.slabs,
+        kv_extents: sizes.kv_extents,
         cache: inputs.cache.as_ref().map(cache).transpose()?,
         append: inputs.targets.as_ref().map(|targets| append(inputs, targets, &sizes)).transpose()?,
         alibi: alibi_slopes.map_or(Ok(0), |view| list("alibi_slopes", &view))?,

@@ -1,6 +1,6 @@
 //! The textbook formula: all scores, their softmax, the weighted sum.
 
-use super::scoring::{Normaliser, Scoring};
+use super::score_mod::{Normaliser, ScoreMod};
 use super::sequence::{Placed, span};
 use super::vectors::{Vector, Vectors, add_scaled, dot};
 use super::{ExpectedRow, Reference, Row, tf32};
@@ -18,7 +18,7 @@ const SCORES: usize = 1 << 22;
 /// A call that is ready to compute, and the count of its progress.
 pub(super) struct Forward<'a> {
     vectors: Vectors<'a>,
-    pub scoring: Scoring,
+    pub score_mod: ScoreMod,
     done: AtomicU64,
     total: u64,
 }
@@ -26,8 +26,8 @@ pub(super) struct Forward<'a> {
 impl<'a> Forward<'a> {
     /// `total` is the number of rows that the progress will reach.
     pub fn new(call: &'a Reference, lists: &'a Lists, total: usize) -> Result<Self> {
-        let scoring = Scoring::of(call, &lists.sizes)?;
-        Ok(Self { vectors: Vectors { call, lists }, scoring, done: AtomicU64::new(0), total: total as u64 })
+        let score_mod = ScoreMod::of(call, &lists.sizes)?;
+        Ok(Self { vectors: Vectors { call, lists }, score_mod, done: AtomicU64::new(0), total: total as u64 })
     }
 
     pub fn sizes(&self) -> &Sizes {
@@ -50,9 +50,9 @@ impl<'a> Forward<'a> {
             |run: &[Placed]| (SCORES / run.iter().map(|row| row.keys.len()).fold(1, usize::max)).clamp(1, BLOCK);
         let blocks: Vec<_> = placed.chunk_by(share_keys).flat_map(|run| run.chunks(block_len(run))).collect();
         let compute = |block: &[Placed]| {
-            let pass = Pass { vectors, sizes, scoring: &self.scoring, block, kv_head: kv_head(&block[0]) };
+            let pass = Pass { vectors, sizes, score_mod: &self.score_mod, block, kv_head: kv_head(&block[0]) };
             let logits = pass.logits();
-            let mut results = pass.weigh_values(&logits);
+            let mut results = pass.multiply_values(&logits);
             if call.options.softmax == Softmax::TensorFull {
                 tf32::allow(&pass, &logits, &mut results);
             }
@@ -89,7 +89,7 @@ impl Logits {
 pub(super) struct Pass<'a> {
     vectors: Vectors<'a>,
     pub sizes: &'a Sizes,
-    scoring: &'a Scoring,
+    score_mod: &'a ScoreMod,
     block: &'a [Placed],
     kv_head: usize,
 }
@@ -113,7 +113,7 @@ impl Pass<'_> {
                 Logits {
                     first: keys.start,
                     keys: Vec::with_capacity(keys.len()),
-                    sink: self.scoring.sink(row.head),
+                    sink: self.score_mod.sink(row.head),
                     reach: 0.0,
                 },
             )
@@ -124,10 +124,10 @@ impl Pass<'_> {
             for ((placed, query), logits) in self.block.iter().zip(&queries).zip(&mut logits) {
                 if placed.keys.contains(&position) {
                     let product = dot(query, key);
-                    logits.keys.push(self.scoring.logit(product, placed, position).0);
+                    logits.keys.push(self.score_mod.logit(product, placed, position).0);
                     if self.sizes.dtype == DType::E4m3 {
                         let spread = (dot(query, query) * dot(key, key) / key.len() as f64).sqrt();
-                        logits.reach = logits.reach.max(self.scoring.scale.abs() * (product.abs() + spread));
+                        logits.reach = logits.reach.max(self.score_mod.scale.abs() * (product.abs() + spread));
                     }
                 }
             }
@@ -135,7 +135,7 @@ impl Pass<'_> {
         logits
     }
 
-    fn weigh_values(&self, logits: &[Logits]) -> Vec<ExpectedRow> {
+    fn multiply_values(&self, logits: &[Logits]) -> Vec<ExpectedRow> {
         let round = |x| self.sizes.dtype.output().round(x);
         let round_probability = |x: f64, row: Normaliser| match self.sizes.dtype {
             DType::E4m3 => DType::E4m3.round(256.0 * x / row.largest_probability()) / 256.0 * row.largest_probability(),
@@ -154,11 +154,12 @@ impl Pass<'_> {
             let value = self.value(position, &mut vector);
             for ((result, logits), placed) in results.iter_mut().zip(logits).zip(self.block) {
                 if let Some(logit) = logits.at(position) {
-                    let ([exact, plain], kept) = (result.normalisers, self.scoring.kept(placed, position));
-                    add_scaled(&mut result.out, kept * exact.probability(logit), value);
+                    let ([exact, plain], dropout_factor) =
+                        (result.normalisers, self.score_mod.dropout_factor(placed, position));
+                    add_scaled(&mut result.out, dropout_factor * exact.probability(logit), value);
                     add_scaled(
                         &mut result.plain,
-                        round_probability(kept * plain.probability(round(logit)), plain),
+                        round_probability(dropout_factor * plain.probability(round(logit)), plain),
                         value,
                     );
                 }

@@ -21,7 +21,7 @@ mod compute;
 mod dropout;
 #[cfg(test)]
 mod option_tests;
-mod scoring;
+mod score_mod;
 mod sequence;
 #[cfg(test)]
 mod tests;
@@ -101,7 +101,7 @@ impl<'a> Reference<'a> {
         Self { inputs: Inputs { targets: Some([k_cache, v_cache]), ..self.inputs }, ..self }
     }
 
-    /// As [`Forward::rotary`](crate::raw::Forward::rotary). Turned queries and keys are rounded to their type.
+    /// As [`Forward::rotary`](crate::raw::Forward::rotary). Rotated queries and keys are rounded to their type.
     pub fn rotary(self, rotary: impl Into<Option<Rotary<Array<'a>>>>) -> Self {
         Self { inputs: Inputs { rotary: rotary.into(), ..self.inputs }, ..self }
     }
@@ -206,14 +206,14 @@ pub struct ExpectedRow {
     /// The output, computed in `f64`.
     pub out: Vec<f64>,
     /// The output when the scores, the probabilities and the output are each rounded to the queries' type. If that is
-    /// e4m3, only the weights are, with the largest at 256, and the others go to bf16.
+    /// e4m3, only the probabilities are, with the largest at 256, and the others go to bf16.
     pub plain: Vec<f64>,
     /// The natural log of the softmax's denominator.
     pub lse: f64,
     /// The number of keys that the row sees.
     pub keys: usize,
     /// Of `out` and of `plain`.
-    normalisers: [scoring::Normaliser; 2],
+    normalisers: [score_mod::Normaliser; 2],
     tf32: Option<tf32::Allowance>,
     /// What the 14-bit sums of e4m3 products can change a logit by.
     logit_doubt: f64,

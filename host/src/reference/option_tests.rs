@@ -4,7 +4,7 @@ use super::*;
 use crate::{Element, Softmax};
 use std::f64::consts::LN_2;
 
-const BLIND: f64 = f64::NEG_INFINITY;
+const FULLY_MASKED: f64 = f64::NEG_INFINITY;
 const LN_2_F32: f32 = std::f32::consts::LN_2;
 
 fn array<'a, T: Element>(data: &'a [T], shape: &[usize]) -> Array<'a> {
@@ -48,7 +48,10 @@ fn a_window_follows_the_diagonal_and_causal_overrides_its_right() {
 fn a_window_of_any_size_follows_the_formula() {
     let reference = |options| dense(&[0.0; 4], &[0.0; 2], &[2.0, 4.0]).options(options);
     gives(reference(Options::new().window(0, usize::MAX)), &[(3.0, LN_2), (3.0, LN_2), (3.0, LN_2), (4.0, 0.0)]);
-    gives(reference(Options::new().window(usize::MAX, 1)), &[(0.0, BLIND), (2.0, 0.0), (3.0, LN_2), (3.0, LN_2)]);
+    gives(
+        reference(Options::new().window(usize::MAX, 1)),
+        &[(0.0, FULLY_MASKED), (2.0, 0.0), (3.0, LN_2), (3.0, LN_2)],
+    );
 }
 
 #[test]
@@ -69,11 +72,11 @@ fn alibi_falls_off_on_both_sides_and_may_differ_by_sequence() {
 }
 
 #[test]
-fn a_sink_is_unscaled_has_no_value_and_is_a_blind_rows_lse() {
+fn a_sink_is_unscaled_has_no_value_and_is_a_fully_masked_rows_lse() {
     let options = Options::new().causal(true).scale(5.0).softcap(0.1);
     let reference = |sink| dense(&[0.0; 2], &[0.0], &[6.0]).options(options).sinks(list::<f32>(sink));
     gives(reference(&[LN_2_F32]), &[(0.0, LN_2), (2.0, 3f64.ln())]);
-    gives(reference(&[f32::NEG_INFINITY]), &[(0.0, BLIND), (6.0, 0.0)]);
+    gives(reference(&[f32::NEG_INFINITY]), &[(0.0, FULLY_MASKED), (6.0, 0.0)]);
 }
 
 #[test]
@@ -88,8 +91,11 @@ fn a_sink_keeps_its_share_of_the_tf32_allowance() {
 fn packed_sequences_see_only_their_own_keys() {
     const NAN: f32 = f32::NAN;
     let reference = packed(&[0.0; 6], &[NAN, 0.0, 0.0, 0.0], &[NAN, 2.0, 4.0, 8.0], [&[1, 1, 3, 5], &[0, 1, 3, 4]]);
-    let blind = (0.0, BLIND);
-    gives(reference.options(Options::new().causal(true)), &[blind, (2.0, 0.0), (3.0, LN_2), blind, (8.0, 0.0), blind]);
+    let fully_masked = (0.0, FULLY_MASKED);
+    gives(
+        reference.options(Options::new().causal(true)),
+        &[fully_masked, (2.0, 0.0), (3.0, LN_2), fully_masked, (8.0, 0.0), fully_masked],
+    );
 }
 
 #[test]

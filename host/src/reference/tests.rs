@@ -48,9 +48,9 @@ fn the_default_scale_and_the_dot_product_cover_every_dim() {
 fn the_causal_mask_is_anchored_bottom_right() {
     let causal = Options::new().causal(true);
     assert_eq!(outputs(&scalar::<f16>(&[0.0; 2], &[0.0; 3], &[3.0, 6.0, 12.0], causal)), [4.5, 7.0]);
-    let blind = scalar::<f16>(&[0.0; 3], &[0.0; 2], &[3.0, 6.0], causal);
-    assert_eq!(outputs(&blind), [0.0, 3.0, 4.5]);
-    assert_eq!(blind.rows().iter().map(|row| row.lse).collect::<Vec<_>>(), [f64::NEG_INFINITY, 0.0, 2f64.ln()]);
+    let fully_masked = scalar::<f16>(&[0.0; 3], &[0.0; 2], &[3.0, 6.0], causal);
+    assert_eq!(outputs(&fully_masked), [0.0, 3.0, 4.5]);
+    assert_eq!(fully_masked.rows().iter().map(|row| row.lse).collect::<Vec<_>>(), [f64::NEG_INFINITY, 0.0, 2f64.ln()]);
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn one_nan_or_infinity_fails_wherever_it_is() {
 }
 
 #[test]
-fn the_lse_gets_slack_only_from_rounded_sums_and_blind_rows_get_none() {
+fn the_lse_gets_slack_only_from_rounded_sums_and_fully_masked_rows_get_none() {
     let expected = scalar::<bf16>(&[0.0; 2], &[0.0], &[1.0], Options::new().causal(true));
     let passes = |lse: [f32; 2], mode| expected.compare(column(&[0f32, 1.0]), Some(&lse), mode).unwrap().passed();
     assert!(passes([f32::NEG_INFINITY, 9e-4], Softmax::Vector));

@@ -10,10 +10,10 @@ use std::ops::Range;
 const CUT: f64 = 1.0 / 1024.0;
 /// That of a logit: its score is cut, and the scale is rounded to nearest.
 const LOGIT_ERROR: f64 = (1.0 + CUT) * (1.0 + CUT / 2.0) - 1.0;
-/// The output is corrected between blocks of keys, whose length is a multiple of this.
+/// The output is rescaled between blocks of keys, whose length is a multiple of this.
 const BLOCK: usize = 32;
-/// In powers of two. The guard has a row computed again, without tf32, if its largest logit is outside.
-const UNGUARDED: Range<f64> = -193.0..145.0;
+/// In powers of two. The fallback computes a row again, without tf32, if its largest logit is outside.
+const WITHOUT_FALLBACK: Range<f64> = -193.0..145.0;
 
 /// What is added to the bounds of the accuracy rule for one row.
 #[derive(Clone, Debug, PartialEq)]
@@ -66,8 +66,8 @@ pub(super) fn allow(pass: &Pass, logits: &[Logits], rows: &mut [ExpectedRow]) {
         }
     }
     for ((Sums { drift, most, least, .. }, logits), row) in sums.into_iter().zip(logits).zip(rows) {
-        let peak = logits.keys.iter().copied().fold(f64::NEG_INFINITY, f64::max) * LOG2_E;
-        row.tf32 = Some(if UNGUARDED.contains(&peak) {
+        let row_max = logits.keys.iter().copied().fold(f64::NEG_INFINITY, f64::max) * LOG2_E;
+        row.tf32 = Some(if WITHOUT_FALLBACK.contains(&row_max) {
             Allowance { out: drift.iter().map(|drift| drift / least).collect(), lse: most.ln().max(-least.ln()) }
         } else {
             Allowance { out: vec![0.0; dim], lse: 0.0 }

@@ -34,7 +34,10 @@ impl Vectors<'_> {
             let sizes = &self.lists.sizes;
             self.descale(0, query, sequence, row.head / (sizes.heads / sizes.kv_heads), false);
             let is_masked = options.causal || options.window != (None, None);
-            self.turn(query, self.first_new(sequence) + if is_masked { row.query - sequence.queries.start } else { 0 });
+            self.rotate(
+                query,
+                self.first_new(sequence) + if is_masked { row.query - sequence.queries.start } else { 0 },
+            );
         }
         query
     }
@@ -44,7 +47,7 @@ impl Vectors<'_> {
         let (key, slot) = (self.load(0, sequence, position, head, room), sequence.keys.start + position);
         let is_new = slot >= self.first_new(sequence);
         if is_new {
-            self.turn(key, slot);
+            self.rotate(key, slot);
         }
         self.descale(1, key, sequence, head, is_new);
         key
@@ -81,8 +84,8 @@ impl Vectors<'_> {
             let token = self.lists.appended(sequence.index).start + new;
             return room.load([&inputs.k, &inputs.v][which], [sequence.index, token, head]);
         }
-        let [slab, row] = self.lists.slot(sequence.index, position);
-        room.load(inputs.attended()[which].1, [slab, row, head])
+        let [row_or_page, row] = self.lists.slot(sequence.index, position);
+        room.load(inputs.attended()[which].1, [row_or_page, row, head])
     }
 
     /// The slot of a sequence's first appended key.
@@ -91,7 +94,7 @@ impl Vectors<'_> {
     }
 
     /// Applies rotary embedding, if there is any, and rounds the result as a cache would hold it.
-    fn turn(&self, vector: &mut [f64], position: usize) {
+    fn rotate(&self, vector: &mut [f64], position: usize) {
         let Some((rotary, [_, dim])) = self.call.inputs.rotary.zip(self.lists.sizes.rotary) else { return };
         let [cos, sin] =
             [rotary.cos, rotary.sin].map(|table| Vector::new(dim / 2).load(&table, [0, 0, position]).to_vec());

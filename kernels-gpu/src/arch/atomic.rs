@@ -1,4 +1,4 @@
-//! What blocks and grids tell each other through global memory.
+//! What CTAs and grids tell each other through global memory.
 
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
@@ -37,7 +37,7 @@ instructions! {
         old
     }
 
-    /// As [`load_global_x4`](super::load_global_x4), past L1, which may not know what other blocks have written.
+    /// As [`load_global_x4`](super::load_global_x4), past L1, which may not know what other CTAs have written.
     ///
     /// # Safety
     /// Where `active` holds, the address is aligned and readable.

@@ -4,10 +4,10 @@
 use core::arch::asm;
 
 instructions! {
-    /// Waits for the whole block, on named barrier 0.
+    /// Waits for the whole CTA, on named barrier 0.
     ///
     /// # Safety
-    /// Every warp of the block calls it, converged.
+    /// Every warp of the CTA calls it, converged.
     pub unsafe fn sync_threads() { asm!("bar.sync 0;") }
 
     /// Arrives at named barrier `id` and waits until `threads` threads have.

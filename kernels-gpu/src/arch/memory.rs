@@ -4,7 +4,7 @@
 use core::arch::asm;
 
 instructions! {
-    /// The address of the block's shared memory, a multiple of 1024.
+    /// The address of the CTA's shared memory, a multiple of 1024.
     pub fn shared_base() -> u32 { pure!("mov.u32 {}, smem;") }
 
     /// Reads 16 bytes of shared memory.

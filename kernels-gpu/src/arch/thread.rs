@@ -3,7 +3,7 @@
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
-/// `x`, as a value that is new at this point. LLVM does not hoist what is computed from it out of loops, so that holds
+/// An optimisation barrier that returns `x`. LLVM does not hoist what is computed from it out of loops, so that holds
 /// no registers while they run.
 #[inline(always)]
 pub fn opaque(x: u32) -> u32 {
@@ -13,8 +13,8 @@ pub fn opaque(x: u32) -> u32 {
     x
 }
 
-/// Keeps ptxas from moving instructions across this point, as it does across a wgmma's wait. It is a loop that never goes round: `zero` is a
-/// uniform 0 that the compilers cannot know.
+/// Keeps ptxas from moving instructions across this point, as it does across a wgmma's wait. It is a loop that never
+/// repeats: `zero` is a uniform 0 that the compilers cannot know.
 #[inline(always)]
 pub fn scheduling_fence(zero: u32) {
     #[cfg(target_arch = "nvptx64")]
@@ -27,13 +27,13 @@ pub fn scheduling_fence(zero: u32) {
 }
 
 instructions! {
-    /// The thread's index in its block.
+    /// The thread's index in its CTA.
     pub fn thread_idx() -> u32 { pure!("mov.u32 {}, %tid.x;") }
 
-    /// The block's index in the grid.
+    /// The CTA's index in the grid.
     pub fn block_idx() -> u32 { pure!("mov.u32 {}, %ctaid.x;") }
 
-    /// The number of blocks in the grid.
+    /// The number of CTAs in the grid.
     pub fn grid_dim() -> u32 { pure!("mov.u32 {}, %nctaid.x;") }
 
     /// The `value` of lane `source`.

@@ -7,7 +7,7 @@ use crate::tile::{Accumulator, Extent, FLUSH_INTERVAL, GlobalRows, Product};
 use crate::work::SharedRows;
 use core::ops::Range;
 
-/// dQ or dK before the scale, and dV. One that the pass does not make takes no registers.
+/// dQ or dK before the scale, and dV. One that the pass does not compute takes no registers.
 pub struct Gradients<C: Config>(pub [Accumulator<C::Dim>; 2]);
 
 impl<C: Config> Gradients<C> {

@@ -1,15 +1,16 @@
 //! The backward pass, which recomputes the probabilities block by block.
 //!
-//! It runs in *passes* that each own their output, so it needs no atomics and repeats bit for bit. A pass holds a tile
-//! of one side, queries or keys, and streams blocks of the other. Each side is a pair of tensors: Q with dO, or K with V.
+//! It runs in *passes* that each have their own outputs, so it needs no atomics and repeats bit for bit. A pass holds a
+//! *stationary* tile of one side, queries or keys, and *streams* blocks of the other. Each side is a pair of tensors: Q
+//! with dO, or K with V.
 //!
 //! ```text
-//! P  = softmax(own[0] streamed[0]^T)         gradient[0] += dS streamed[0]      dQ or dK
-//! dS = P (own[1] streamed[1]^T - delta)      gradient[1] += P  streamed[1]      dV
+//! P  = softmax(stationary[0] streamed[0]^T)         gradient[0] += dS streamed[0]      dQ or dK
+//! dS = P (stationary[1] streamed[1]^T - delta)      gradient[1] += P  streamed[1]      dV
 //! ```
 //!
-//! A pass over keys is the pass over queries transposed, so the host exchanges the sides in its schedule and band, and
-//! "query" there means a row of the tile.
+//! A pass over keys is the pass over queries transposed, so the host exchanges the sides in its schedule and window,
+//! and "query" there means a row of the tile.
 
 pub mod ampere;
 mod gradients;
@@ -30,9 +31,9 @@ use crate::tile::{Element, Extent};
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
-    /// Of `own` and `streamed`, as [`Maps`](crate::params::Maps), with boxes of 64 rows and of one block.
+    /// Of `stationary` and `streamed`, as [`Maps`](crate::params::Maps), with boxes of 64 rows and of one block.
     pub maps: [TensorMap; 4],
-    pub own: [Tensor; 2],
+    pub stationary: [Tensor; 2],
     pub streamed: [Tensor; 2],
     pub gradients: [Tensor; 2],
     /// A [`stats::RowStats`] for each query, with those of one head adjacent.
@@ -51,7 +52,7 @@ pub struct Params {
     pub heads: u32,
     /// 1 if these are all the keys of the softmax, so that the probabilities can be made to sum to 1.
     pub has_all_keys: u32,
-    /// 1 if, given all the keys, the pass over queries is to take `dO . O` anew as the mean of dP under P. The later
+    /// 1 if, given all the keys, the pass over queries is to recompute `dO . O` as the mean of dP under P. The later
     /// launches are then free of the stored output's rounding.
     pub refines_deltas: u32,
     /// The LSE's gradient. Its address is 0 if there is none.
@@ -76,10 +77,10 @@ pub struct Pass {
     pub dim: usize,
     /// Rows in a streamed block.
     pub block: usize,
-    /// Warps that multiply, and their fragments of 16 rows.
+    /// Consumer warps, and their fragments of 16 rows.
     pub warps: u32,
     pub fragments: usize,
-    /// Hopper's stages for streamed blocks, and for each warpgroup's own rows.
+    /// Hopper's stages for streamed blocks, and for each warpgroup's stationary rows.
     pub stages: u32,
     pub stationary_stages: u32,
 }
@@ -94,17 +95,17 @@ impl Pass {
         !matches!(self.outputs, Outputs::Dq)
     }
 
-    /// Whether it makes `gradient[0]`, for which it needs `own[1]` too.
+    /// Whether it computes `gradient[0]`, for which it needs `stationary[1]` too.
     const fn computes_ds(&self) -> bool {
         !matches!(self.outputs, Outputs::Dv)
     }
 
-    /// Whether it makes `gradient[1]`.
+    /// Whether it computes `gradient[1]`.
     const fn computes_dv(&self) -> bool {
         matches!(self.outputs, Outputs::DkAndDv | Outputs::Dv)
     }
 
-    /// How many of the own side's tensors it needs.
+    /// How many of the stationary side's tensors it needs.
     const fn stationary_tensors(&self) -> u32 {
         1 + self.computes_ds() as u32
     }

@@ -1,4 +1,5 @@
-//! The small kernels before and after the passes: one writes each query's note, the other the sinks' gradient.
+//! The small kernels before and after the passes: one (preprocess) writes each query's row statistics, the other
+//! the sinks' gradient.
 
 use super::stats::{RowStats, is_extreme};
 use crate::arch;
@@ -11,8 +12,8 @@ use core::f32::consts::LOG2_E;
 
 const THREADS: u32 = 256;
 const ROW_LANES: u32 = 8;
-/// The rows that a block writes notes for.
-pub const BLOCK_ROWS: u32 = THREADS / ROW_LANES;
+/// The rows that a CTA preprocesses.
+pub const CTA_ROWS: u32 = THREADS / ROW_LANES;
 
 /// The parameters of both. A packed batch counts as one sequence.
 #[repr(C)]
@@ -52,14 +53,14 @@ row_kernel!(preprocess_f16, write_stats::<F16>, 0);
 row_kernel!(preprocess_bf16, write_stats::<Bf16>, 0);
 row_kernel!(sink_gradients, sum_sinks, THREADS / 32 * 8);
 
-/// The notes for f16 and for bf16, with a block for each [`BLOCK_ROWS`] rows; the sinks, with a block for each head.
+/// Preprocessing for f16 and for bf16, with a CTA for each [`CTA_ROWS`] rows; the sinks, with a CTA for each head.
 pub static KERNELS: [Kernel; 3] = [preprocess_f16::KERNEL, preprocess_bf16::KERNEL, sink_gradients::KERNEL];
 
 /// # Safety
-/// The tensors are aligned and readable, and the notes writable.
+/// The tensors are aligned and readable, and the row statistics writable.
 #[inline]
 unsafe fn write_stats<E: Element>(params: &Params, _: u64) {
-    let (row, chunk) = (arch::block_idx() * BLOCK_ROWS + arch::thread_idx() / ROW_LANES, lane() % ROW_LANES);
+    let (row, chunk) = (arch::block_idx() * CTA_ROWS + arch::thread_idx() / ROW_LANES, lane() % ROW_LANES);
     let exists = row < params.batch * params.tokens * params.heads;
     let (token, head) = divide(if exists { row } else { 0 }, params.heads);
     let (batch, token) = divide(token, params.tokens);
@@ -99,7 +100,7 @@ unsafe fn write_stats<E: Element>(params: &Params, _: u64) {
 /// A sink's gradient is minus its probability times delta, summed over its head's rows in a fixed order.
 ///
 /// # Safety
-/// The notes and the sinks are readable, and the gradients writable.
+/// The row statistics and the sinks are readable, and the gradients writable.
 #[inline]
 unsafe fn sum_sinks(params: &Params, _: u64) {
     let (head, mut row, mut sum) = (arch::block_idx(), arch::thread_idx(), 0.0);

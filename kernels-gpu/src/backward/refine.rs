@@ -1,8 +1,8 @@
-//! What the pass over queries learns of each row, with which it refines the row's note for the later launches.
+//! What the pass over queries learns of each row, with which it refines the row statistics for the later launches.
 //!
-//! The forward pass leaves two roundings in a note. Its LSE may come from rounded weights, which is too coarse for the
-//! gradient of a dominant key; the sum of P corrects that. And `dO . O` has the stored output's rounding, which the
-//! mean of dP under P, the same number in exact arithmetic, has not.
+//! The forward pass leaves two roundings in them. The LSE may come from a rounded P, which is too coarse for the
+//! gradient of a dominant key; the sum of P corrects that. And `dO . O` has the stored output's rounding. The mean of
+//! dP under P is the same number in exact arithmetic, without that rounding.
 
 use super::Params;
 use super::stats::RowStats;
@@ -37,8 +37,8 @@ impl RowSums {
         });
     }
 
-    /// Raises the base of each row that [finds its maximum](RowStats::finds_max) to this lane's `largest` scores. Returns
-    /// the factors on the row's dQ so far.
+    /// Raises the base of each row that [finds its maximum](RowStats::finds_max) to this lane's `largest` scores.
+    /// Returns the factors on the row's dQ so far.
     ///
     /// # Safety
     /// The warp is converged, and nothing else is using the rows' statistics.
@@ -57,10 +57,11 @@ impl RowSums {
         })
     }
 
-    /// Rewrites the notes, given the shifts and deltas that were used. Returns the factors that make each row's sum 1.
+    /// Rewrites the row statistics, given the shifts and deltas that were used. Returns the factors that make each
+    /// row's sum 1.
     ///
     /// # Safety
-    /// The warp is converged, the sums are over all keys, and nothing else is using the rows' notes.
+    /// The warp is converged, the sums are over all keys, and nothing else is using the rows' statistics.
     #[inline]
     pub unsafe fn refine_stats(&self, params: &Params, rows: &Rows, [shifts, deltas]: [[f32; 2]; 2]) -> [f32; 2] {
         let mut factors = [1.0; 2];
@@ -77,7 +78,7 @@ impl RowSums {
             if params.refines_deltas != 0 {
                 let mean =
                     across_row(arch::fma(self.p[row], deltas[row], self.residuals[row]), |a, b| a + b) * factors[row];
-                // A row without keys may be padding, whose dO may be NaN.
+                // A fully masked row may be padding, whose dO may be NaN.
                 let has_keys = !params.window.is_fully_masked(&rows.tile, query.token);
                 store(offset_of!(RowStats, delta), mean - dlse(params, rows, query), wanted & has_keys);
             }

@@ -21,14 +21,14 @@ pub(crate) fn is_extreme<E: Storage>(lse: f32) -> bool {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct RowStats {
-    /// Minus what `base` leaves of the LSE, in powers of two. It is -inf in a fully masked row, so that every P is 0.
+    /// `base` minus the LSE, in powers of two. It is -inf in a fully masked row, so that every P is 0.
     pub shift: f32,
     /// `dO . O`, less the LSE's gradient.
     pub delta: f32,
     /// 0, unless the LSE is extreme.
     pub base: f32,
-    /// 1 if `base` is the row's largest logit so far, which the pass over queries raises as it goes. P then owes nothing
-    /// to how the forward pass rounded. Otherwise an extreme LSE is its own `base`.
+    /// 1 if `base` is the row's largest logit so far, which the pass over queries raises as it goes. P then does not
+    /// depend on how the forward pass rounded. Otherwise an extreme LSE is its own `base`.
     pub finds_max: u32,
 }
 
@@ -101,8 +101,8 @@ pub(crate) enum Field {
     Base,
 }
 
-/// The notes of a block of queries, field by field, ordered so that one load gives a lane the numbers of its columns
-/// in two fragments.
+/// The row statistics of a block of queries, field by field, ordered so that one load gives a lane the numbers of its
+/// columns in two fragments.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockStats(pub u32);
 

@@ -1,4 +1,4 @@
-//! The arithmetic between a pass's products: from dot products to probabilities, and on to the scores' gradients.
+//! The arithmetic between a pass's products: from dot products to P, and on to dS.
 
 use super::refine::RowSums;
 use super::stats::{BlockStats, Field, RowStats};
@@ -12,7 +12,7 @@ use core::hint::select_unpredictable;
 use core::marker::PhantomData;
 
 pub type Scores<C> = Accumulator<<C as Config>::Block>;
-pub type Weights<C> = Operand<<C as Config>::Element, <C as Config>::Block>;
+pub type LeftOperand<C> = Operand<<C as Config>::Element, <C as Config>::Block>;
 
 /// A streamed block.
 #[derive(Clone, Copy)]
@@ -24,12 +24,12 @@ pub struct Block {
     pub stats: BlockStats,
 }
 
-/// Whether probabilities follow from dot products by one fused operation and an exponential.
+/// Whether P follows from dot products by one fused operation and an exponential.
 ///
 /// # Safety
-/// The warp is converged, and the notes have been written.
+/// The warp is converged, and the row statistics have been written.
 #[inline]
-pub unsafe fn is_plain(params: &Params) -> bool {
+pub unsafe fn is_fused(params: &Params) -> bool {
     !has_extreme_rows(params) & !params.score_mod.is_active() & !params.dropout.is_on()
 }
 
@@ -38,11 +38,12 @@ unsafe fn has_extreme_rows(params: &Params) -> bool {
     uniform(arch::load_global(params.is_extreme)) != 0
 }
 
-/// One fragment of a tile's rows. Every method needs a converged warp and the tile still kept, under the kernel's contract.
+/// One fragment of a tile's rows. Every method needs a converged warp and the tile still in shared memory, under the
+/// kernel's contract.
 pub struct Fragment<'a, C> {
     params: &'a Params,
     pub mask: Mask,
-    is_plain: bool,
+    is_fused: bool,
     /// If the rows are queries: their shifts, deltas and sums.
     shifts: [f32; 2],
     deltas: [f32; 2],
@@ -54,13 +55,13 @@ impl<'a, C: Config> Fragment<'a, C> {
     const IS_OVER_KEYS: bool = C::PASS.is_over_keys();
 
     #[inline]
-    pub unsafe fn new(params: &'a Params, rows: SharedRows, is_plain: bool) -> Self {
+    pub unsafe fn new(params: &'a Params, rows: SharedRows, is_fused: bool) -> Self {
         let stats = Self::stationary_stats(params, &rows.load());
         let (shifts, deltas) = (stats.map(|row_stats| row_stats.shift), stats.map(|row_stats| row_stats.delta));
         Self {
             params,
             mask: Mask::new(&params.window, rows),
-            is_plain,
+            is_fused,
             shifts,
             deltas,
             sums: RowSums::default(),
@@ -76,15 +77,15 @@ impl<'a, C: Config> Fragment<'a, C> {
     /// The part of [`Self::differentiate`] that can run while the second product is under way.
     #[inline]
     pub unsafe fn begin(&self, dots: &mut Scores<C>, block: Block) {
-        if self.is_plain {
+        if self.is_fused {
             self.mask.apply(dots, block.start, f32::NEG_INFINITY);
             let scale = self.params.score_mod.scale_log2;
             self.update(dots, block, Field::Shift, |score, shift| arch::exp2(arch::fma(score, scale, shift)));
         }
     }
 
-    /// Given what [`Self::begin`] left and the probabilities' gradients, returns the scores' gradients and the
-    /// probabilities that met the values. It may rescale the `first` of the tile's gradients so far.
+    /// Given what [`Self::begin`] left and dP, returns dS, and P after dropout. It may rescale the `first` of the
+    /// tile's gradients so far.
     #[inline(always)]
     pub unsafe fn differentiate(
         &mut self,
@@ -92,21 +93,21 @@ impl<'a, C: Config> Fragment<'a, C> {
         mut dp: Scores<C>,
         block: Block,
         first: &mut Accumulator<C::Dim>,
-    ) -> [Weights<C>; 2] {
+    ) -> [LeftOperand<C>; 2] {
         let refines = !Self::IS_OVER_KEYS && self.params.refines_deltas != 0;
-        if self.is_plain {
+        if self.is_fused {
             self.subtract_deltas(&mut dp, block);
-            return [self.weigh(dp, p, refines), p.narrow()];
+            return [self.compute_ds(dp, p, refines), p.narrow()];
         }
-        let (dropout, mut kept) = (&self.params.dropout, DropoutMask::ALL);
+        let (dropout, mut dropout_mask) = (&self.params.dropout, DropoutMask::ALL);
         if dropout.is_on() {
             let rows = &self.mask.rows.load();
-            kept = if Self::IS_OVER_KEYS {
+            dropout_mask = if Self::IS_OVER_KEYS {
                 dropout.draw::<C::Block, true>(rows, self.head(rows, block), block.start)
             } else {
                 dropout.draw::<C::Block, false>(rows, self.head(rows, block), block.start)
             };
-            kept.apply(&mut dp, dropout.gain);
+            dropout_mask.apply(&mut dp, dropout.keep_scale);
         }
         self.subtract_deltas(&mut dp, block);
         let is_capped = self.params.score_mod.is_capped();
@@ -118,9 +119,9 @@ impl<'a, C: Config> Fragment<'a, C> {
             first.scale_rows(self.sums.raise_bases(self.params, &self.mask.rows.load(), p.reduce(arch::max)));
         }
         self.to_probabilities(&mut p, block);
-        let ds = self.weigh(dp, p, refines && !is_capped);
+        let ds = self.compute_ds(dp, p, refines && !is_capped);
         if C::PASS.computes_dv() && dropout.is_on() {
-            kept.apply(&mut p, dropout.gain);
+            dropout_mask.apply(&mut p, dropout.keep_scale);
         }
         [ds, p.narrow()]
     }
@@ -132,10 +133,9 @@ impl<'a, C: Config> Fragment<'a, C> {
         }
     }
 
-    /// Multiplies the gradients by the probabilities, which also join their sums. So do the products, if they
-    /// `are_residuals`.
+    /// dS, from `dP - delta` and P. It adds P to the row sums, and dS too if the products `are_residuals`.
     #[inline]
-    fn weigh(&mut self, mut gradients: Scores<C>, mut p: Scores<C>, are_residuals: bool) -> Weights<C> {
+    fn compute_ds(&mut self, mut gradients: Scores<C>, mut p: Scores<C>, are_residuals: bool) -> LeftOperand<C> {
         if are_residuals {
             self.sums.add_residuals(p, gradients);
         }
@@ -146,8 +146,8 @@ impl<'a, C: Config> Fragment<'a, C> {
         gradients.narrow()
     }
 
-    /// Sums the residuals before a softcap's slope joins them. That takes the probabilities once more, in parts for
-    /// which there are registers.
+    /// Sums the residuals before they are multiplied by a softcap's slope. That computes P once more, in parts that fit
+    /// in the registers.
     #[inline(always)]
     unsafe fn sum_residuals_first(&mut self, dots: &Scores<C>, gradients: &Scores<C>, block: Block) {
         for index in 0..C::Block::N / 8 {
@@ -176,7 +176,7 @@ impl<'a, C: Config> Fragment<'a, C> {
     unsafe fn to_probabilities<W: Extent>(&self, scores: &mut Accumulator<W>, block: Block) {
         let score_mod = &self.params.score_mod;
         if has_extreme_rows(self.params) {
-            // Rounded as its base was, a huge logit cancels exactly. Other queries keep their bits.
+            // A huge logit is rounded as its base was, so the two cancel exactly. Other queries keep their bits.
             let inverse_scale = arch::reciprocal(score_mod.scale);
             self.update(scores, block, Field::Base, |score, base| {
                 let excess = arch::min_nan(arch::fma(score, score_mod.scale, 0.0) - base, 1.0);
@@ -194,7 +194,8 @@ impl<'a, C: Config> Fragment<'a, C> {
         rows.tile.head * self.params.heads + block.head
     }
 
-    /// Replaces each entry by `f(entry, a field of its query's row_stats)`. Rows of keys come with the whole block.
+    /// Replaces each entry by `f(entry, x)`, where `x` is one field of its query's row statistics. In a pass over keys,
+    /// `entries` must be the whole block.
     #[inline]
     unsafe fn update<W: Extent>(
         &self,
@@ -204,14 +205,14 @@ impl<'a, C: Config> Fragment<'a, C> {
         f: impl Fn(f32, f32) -> f32,
     ) {
         if !Self::IS_OVER_KEYS {
-            let own = match field {
+            let stationary = match field {
                 Field::Shift => self.shifts,
                 Field::Delta => self.deltas,
                 Field::Base => {
                     Self::stationary_stats(self.params, &self.mask.rows.load()).map(|row_stats| row_stats.base)
                 }
             };
-            return entries.update(|entry, row, _| f(entry, own[row]));
+            return entries.update(|entry, row, _| f(entry, stationary[row]));
         }
         for pair in 0..W::N / 16 {
             let stats = block.stats.load::<W>(field, pair);

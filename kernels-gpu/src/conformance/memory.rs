@@ -1,4 +1,4 @@
-//! Narrow stores, 64-bit atomics and cache hints. The input has four words for each thread of a block.
+//! Narrow stores, 64-bit atomics and cache hints. The input has four words for each thread of a CTA.
 
 use super::{Params, Records};
 use crate::arch::*;

@@ -28,7 +28,7 @@ entry!(conformance_tma(Params) = run; family: Family::Sm90, threads: THREADS, mi
 unsafe fn run(params: &Params, map: u64) {
     let (out, thread, shared) = (Records::new(params, THREADS, RECORDS), thread_idx(), shared_base());
     let (full, local) = (shared + BARRIERS, shared + BARRIERS + 8);
-    // SAFETY: the block synchronises after the barriers are set up, and each box is waited for before it is read.
+    // SAFETY: the CTA synchronises after the barriers are set up, and each box is waited for before it is read.
     unsafe {
         // In a launch that overlaps no other, these must neither block nor change a result.
         wait_for_previous_grid();

@@ -1,4 +1,4 @@
-//! Indices, exchanges between lanes, barriers, and ordinary memory. The input has four words for each thread of a block.
+//! Indices, exchanges between lanes, barriers, and ordinary memory. The input has four words for each thread of a CTA.
 
 use super::{Params, Records};
 use crate::arch::*;

@@ -1,4 +1,4 @@
-//! The main loop: the warps stream a piece's keys and values, and each leaves the result of its rows and keys.
+//! The main loop: the warps stream a split's keys and values, and each stores a partial result for its rows and keys.
 
 use super::{Config, KeyStage, ROWS, STAGES, THREADS, WARPS, partial};
 use crate::arch;
@@ -19,8 +19,8 @@ pub struct WarpLayout {
     pub key_warps: u32,
     /// This warp's first row.
     first_row: u32,
-    /// Its place among those that share them, and `key_warps` or more if it only loads.
-    seat: u32,
+    /// Its index among those warps, and `key_warps` or more if it only loads.
+    key_warp: u32,
     warp: u32,
 }
 
@@ -29,29 +29,29 @@ impl WarpLayout {
     /// The warp is converged.
     #[inline]
     pub unsafe fn new<C: Config>(tile: &WorkTile) -> Self {
-        let rows = (tile.sequence.queries - tile.token).min(ROWS >> tile.pack) << tile.pack;
+        let rows = (tile.sequence.queries - tile.token).min(ROWS >> tile.pack_log2) << tile.pack_log2;
         let (warp, row_bits) = (warp(), (rows > 16) as u32 + (rows > 32) as u32);
         let key_warps = (WARPS >> row_bits).min((C::Keys::N / C::Step::N) as u32);
-        Self { rows, key_warps, first_row: 16 * (warp & ((1 << row_bits) - 1)), seat: warp >> row_bits, warp }
+        Self { rows, key_warps, first_row: 16 * (warp & ((1 << row_bits) - 1)), key_warp: warp >> row_bits, warp }
     }
 
-    /// Where the warp at `seat` leaves a row, in place of the stages.
+    /// Where a `key_warp` stores its partial result for a row. This reuses the stages' memory.
     #[inline]
-    pub fn store_partial<C: Config>(&self, seat: u32, row: u32) -> u32 {
-        arch::shared_base() + (seat * self.rows + row) * partial::shared_bytes::<C::Dim>()
+    pub fn partial_address<C: Config>(&self, key_warp: u32, row: u32) -> u32 {
+        arch::shared_base() + (key_warp * self.rows + row) * partial::shared_bytes::<C::Dim>()
     }
 
     #[inline]
     fn attends(&self) -> bool {
-        (self.seat < self.key_warps) & (self.first_row < self.rows)
+        (self.key_warp < self.key_warps) & (self.first_row < self.rows)
     }
 }
 
-/// Runs a piece, and stashes each warp's result. `meanwhile` runs while the first keys are on their way. It returns the
-/// tile, which so need not stay in registers, and its scoring.
+/// Runs a split, and stores each warp's partial result. `meanwhile` runs while the first keys are on their way. It
+/// returns the tile and its score mod, so that the caller need not keep them in registers.
 ///
 /// # Safety
-/// The whole block calls it, converged, under the kernel's contract, and nothing else uses shared memory.
+/// The whole CTA calls it, converged, under the kernel's contract, and nothing else uses shared memory.
 #[inline(always)]
 pub unsafe fn attend<C: Config>(
     params: &Forward,
@@ -60,7 +60,7 @@ pub unsafe fn attend<C: Config>(
     meanwhile: impl FnOnce(),
 ) -> (WorkTile, ScoreMod) {
     let address = arch::shared_base() + STAGES * KeyStage::<C>::BYTES + warps.warp * WorkTile::BYTES;
-    tile.keep(address);
+    tile.store_for_warp(address);
     // The queries pass through the last stage, or stay there if they are too wide for the registers.
     let holds_queries = C::Dim::N <= 128;
     let stages = if holds_queries { STAGES } else { STAGES - 1 };
@@ -116,7 +116,7 @@ pub unsafe fn attend<C: Config>(
         finish_loading();
         start_loading(block + stages - 1);
         arch::cp_async_commit();
-        let mut first = if warps.attends() { warps.seat * C::Step::N as u32 } else { C::Keys::N as u32 };
+        let mut first = if warps.attends() { warps.key_warp * C::Step::N as u32 } else { C::Keys::N as u32 };
         while first < C::Keys::N as u32 {
             let start = block * C::Keys::N as u32 + first;
             let mut scores = dot_products::<C>(q, stage(block).k.part(first));
@@ -136,7 +136,8 @@ pub unsafe fn attend<C: Config>(
     arch::sync_threads();
     if warps.attends() {
         let place = |row: u32| {
-            (warps.first_row + row < warps.rows).then(|| warps.store_partial::<C>(warps.seat, warps.first_row + row))
+            (warps.first_row + row < warps.rows)
+                .then(|| warps.partial_address::<C>(warps.key_warp, warps.first_row + row))
         };
         partial::store_partial::<C>(&values, softmax.maxes_and_sums(), place);
     }

@@ -1,6 +1,6 @@
-//! The result of a query over some of its keys, and the *records* that hold one in shared or global memory.
+//! A *partial result*: that of a query over some of its keys, in shared or global memory.
 //!
-//! A record is the weighted values in f32, then their [`MaxAndSum`]. Keeping the max apart from the
+//! It is the output accumulator in f32, then its [`MaxAndSum`]. Keeping the max apart from the
 //! sum, and not as an LSE, keeps the merge exact for logits of any size.
 
 use super::Config;
@@ -12,17 +12,17 @@ use crate::tile::{Accumulator, Element, Extent, column, lane, widening};
 use crate::work::{Query, WorkTile};
 use core::hint::select_unpredictable;
 
-/// The size of a record in global memory.
-pub const fn record_bytes(value_dim: u32) -> u32 {
+/// The size of a partial result in global memory.
+pub const fn partial_bytes(value_dim: u32) -> u32 {
     4 * value_dim + 16
 }
 
-/// The size of a record in shared memory, which puts the rows that a warp writes at once in different banks.
+/// The size of a partial result in shared memory, which puts the rows that a warp writes at once in different banks.
 pub const fn shared_bytes<W: Extent>() -> u32 {
     4 * W::N as u32 + 32
 }
 
-/// Writes a fragment's rows as records in shared memory, each at `place(row)` if it has one.
+/// Writes a fragment's rows as partial results in shared memory, each at `place(row)` if it has one.
 ///
 /// # Safety
 /// Nothing else is using those places.
@@ -34,21 +34,21 @@ pub unsafe fn store_partial<C: Config>(
 ) {
     for row in 0..2 {
         let place = place(lane() / 4 + 8 * row as u32);
-        let (record, wanted) = (place.unwrap_or(0), place.is_some());
+        let (partial, wanted) = (place.unwrap_or(0), place.is_some());
         for j in 0..C::Dim::N / 8 {
             let (pair, at) = if C::IS_FP8 {
                 widening::adjacent(values, row, j)
             } else {
                 ([0, 1].map(|i| values.fragments()[j][2 * row + i]), 8 * j as u32 + column())
             };
-            arch::store_shared_x2(record + 4 * at, pair.map(f32::to_bits), wanted);
+            arch::store_shared_x2(partial + 4 * at, pair.map(f32::to_bits), wanted);
         }
         let stats = [maxes_and_sums[row].max, maxes_and_sums[row].sum].map(f32::to_bits);
-        arch::store_shared_x2(record + 4 * C::Dim::N as u32, stats, wanted & (column() == 0));
+        arch::store_shared_x2(partial + 4 * C::Dim::N as u32, stats, wanted & (column() == 0));
     }
 }
 
-/// Four columns of a record, and its stats.
+/// Four columns of a partial result, with its row max and row sum.
 #[derive(Clone, Copy)]
 pub struct Partial {
     values: [f32; 4],
@@ -69,26 +69,26 @@ impl Partial {
     /// # Safety
     /// A barrier orders this after [`store_partial`].
     #[inline]
-    pub unsafe fn load_shared<W: Extent>(record: u32, column: u32) -> Self {
-        let [max, sum] = arch::load_shared_x2(record + 4 * W::N as u32);
-        Self::from_bits(arch::load_shared_x4(record + 4 * column), max, sum)
+    pub unsafe fn load_shared<W: Extent>(partial: u32, column: u32) -> Self {
+        let [max, sum] = arch::load_shared_x2(partial + 4 * W::N as u32);
+        Self::from_bits(arch::load_shared_x4(partial + 4 * column), max, sum)
     }
 
     /// # Safety
-    /// A ticket orders this after [`Self::store`].
+    /// The semaphore orders this after [`Self::store`].
     #[inline]
-    pub unsafe fn load(record: u64, column: u32, value_dim: u32) -> Self {
-        let [max, sum, ..] = arch::load_fresh_x4(record + 4 * value_dim as u64, true);
-        Self::from_bits(arch::load_fresh_x4(record + 4 * column as u64, true), max, sum)
+    pub unsafe fn load(partial: u64, column: u32, value_dim: u32) -> Self {
+        let [max, sum, ..] = arch::load_fresh_x4(partial + 4 * value_dim as u64, true);
+        Self::from_bits(arch::load_fresh_x4(partial + 4 * column as u64, true), max, sum)
     }
 
     /// # Safety
-    /// The record is aligned to 16 bytes and writable.
+    /// The partial result is aligned to 16 bytes and writable.
     #[inline]
-    pub unsafe fn store(self, record: u64, column: u32, value_dim: u32) {
-        arch::store_global_x4(record + 4 * column as u64, self.values.map(f32::to_bits), true);
+    pub unsafe fn store(self, partial: u64, column: u32, value_dim: u32) {
+        arch::store_global_x4(partial + 4 * column as u64, self.values.map(f32::to_bits), true);
         let stats = [self.stats.max, self.stats.sum].map(f32::to_bits);
-        arch::store_global_x2(record + 4 * value_dim as u64, stats, column == 0);
+        arch::store_global_x2(partial + 4 * value_dim as u64, stats, column == 0);
     }
 
     /// Merges `count` results in their order, with `BATCH` calls of `load(index)` under way at a time.
@@ -96,17 +96,17 @@ impl Partial {
     pub fn merge<const BATCH: usize>(count: u32, score_mod: &ScoreMod, load: impl Fn(u32) -> Self) -> Self {
         let (mut merged, mut first) = (Self::EMPTY, 0);
         while first < count {
-            // Places past the end repeat the last result, and get no weight.
+            // Places past the end repeat the last result, with a factor of 0.
             let parts: [Self; BATCH] = core::array::from_fn(|i| load((first + i as u32).min(count - 1)));
             let rescale =
                 merged.stats.raise(parts.map(|part| part.stats.max).into_iter().fold(f32::MIN, arch::max), score_mod);
             merged.values = merged.values.map(|value| value * rescale);
             for i in 0..BATCH {
                 let Self { values, stats } = parts[i];
-                let weight =
+                let factor =
                     select_unpredictable((i as u32) < count - first, merged.stats.exp(stats.max, score_mod), 0.0);
-                merged.values = core::array::from_fn(|j| arch::fma(weight, values[j], merged.values[j]));
-                merged.stats.sum = arch::fma(weight, stats.sum, merged.stats.sum);
+                merged.values = core::array::from_fn(|j| arch::fma(factor, values[j], merged.values[j]));
+                merged.stats.sum = arch::fma(factor, stats.sum, merged.stats.sum);
             }
             first += BATCH as u32;
         }
@@ -118,7 +118,7 @@ impl Partial {
     /// # Safety
     /// `params` describes the tensors that the query is in.
     #[inline]
-    pub unsafe fn finish<C: Config>(
+    pub unsafe fn epilogue<C: Config>(
         self,
         params: &Forward,
         score_mod: &ScoreMod,

@@ -1,6 +1,6 @@
 //! The forward kernel for Ampere and every later GPU, on `cp.async`, `ldmatrix` and `mma.sync`.
 //!
-//! A block takes one tile, and each warp its own queries, so warps share nothing but the keys and values. All of them
+//! A CTA takes one tile, and each warp its own queries, so warps share nothing but the keys and values. All of them
 //! load the next block of those while they work on the current one.
 
 use super::fallback::{Suspects, fallback};
@@ -19,12 +19,12 @@ type KeyStage<C> = Stage<<C as Config>::Element, <C as Config>::Keys, <C as Conf
 
 pub const FAMILY: Family = Family::Sm80;
 
-/// The threads of a block.
+/// The threads of a CTA.
 pub const fn threads<C: Config>() -> u32 {
     32 * C::VARIANT.warps
 }
 
-/// The shared memory of a block: the queries, two stages of keys and values, the second level, and each warp's tile.
+/// The shared memory of a CTA: the queries, two stages of keys and values, the second level, and each warp's tile.
 pub const fn shared_bytes<C: Config>() -> u32 {
     QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES + SecondLevel::<C>::BYTES + C::VARIANT.warps * WorkTile::BYTES
 }
@@ -48,14 +48,14 @@ unsafe fn second_level<C: Config>(rows: SharedRows) -> SecondLevel<C> {
 /// One thread of the kernel.
 ///
 /// # Safety
-/// The launch has [`threads`] and [`shared_bytes`], and one block for each tile. `params` describes valid tensors, and
+/// The launch has [`threads`] and [`shared_bytes`], and one CTA for each tile. `params` describes valid tensors, and
 /// its schedule was made for this variant.
 #[inline]
 pub unsafe fn kernel<C: Config>(params: &Forward, _address: u64) {
     let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
     let count = C::VARIANT.fragments;
     let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * WorkTile::BYTES;
-    tile.keep(address);
+    tile.store_for_warp(address);
     let rows = |fragment: u32| SharedRows { address, first: 16 * (warp() * count as u32 + fragment) };
     let (softmax, output) = attend::<C>(params, &tile, [rows(0), rows(1)]);
 
@@ -80,7 +80,7 @@ unsafe fn attend<C: Config>(
     let (count, score_mod) = (C::VARIANT.fragments, &params.score_mod);
     let blocks = params.window.blocks(tile, params.schedule.tile_tokens, C::Keys::N as u32);
     let q = QueryTile::<C>::at(arch::shared_base());
-    // Rows past the end repeat a real query, so their weights stay finite: a tf32 product mixes the rows of a lane.
+    // Rows past the end repeat a real query, so their P stays finite: a tf32 product mixes the rows of a lane.
     q.copy_rows(Threads::all(threads::<C>()), params.head_dim, |_, row| {
         (tile.query_address(&params.q, tile.query(row)), true)
     });

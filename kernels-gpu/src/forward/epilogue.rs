@@ -19,7 +19,7 @@ pub unsafe fn epilogue<C: Config>(params: &Forward, rows: &Rows, softmax: &Softm
     let mut results = softmax.finish(output, params.window.key_ranges(rows), is_masked);
     RowResult::add_sinks(&mut results, &params.score_mod, rows);
     let scale = output_scale::<C>(params, &rows.tile);
-    // A row that sees no key is zero even if its sequence's descale is not a number.
+    // A fully masked row is zero even if its sequence's descale is not a number.
     let scale = |result: RowResult| if C::IS_FP8 && result.normaliser == 0.0 { 0.0 } else { scale };
     values.scale_rows(results.map(|result| result.normaliser * scale(result)));
     let out = rows.in_tensor(&params.out, params.value_dim);

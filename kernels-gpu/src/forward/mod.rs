@@ -50,13 +50,13 @@ unsafe fn output_rows(params: &Forward, rows: SharedRows) -> GlobalRows {
     rows.in_tensor(&params.out, params.value_dim)
 }
 
-/// The factor on a tile's output: dropout's on what it keeps, or the values' descale.
+/// The factor on a tile's output: dropout's keep scale, or the values' descale.
 ///
 /// # Safety
 /// The descales are readable.
 #[inline]
 unsafe fn output_scale<C: Config>(params: &Forward, tile: &WorkTile) -> f32 {
-    if C::VARIANT.drops { params.dropout.gain } else { params.value_descale::<C::Element>(tile) }
+    if C::VARIANT.drops { params.dropout.keep_scale } else { params.value_descale::<C::Element>(tile) }
 }
 
 /// The type of the kernel's inputs, or f16 if that is e4m3.

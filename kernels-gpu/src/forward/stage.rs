@@ -25,36 +25,43 @@ impl<E: Storage, Keys: Extent, D: Extent, DV: Extent> Stage<E, Keys, D, DV> {
         Self { k: Shared::at(address), v: Shared::at(address + Shared::<E, Keys, D>::BYTES) }
     }
 
-    /// Starts copying one of a tile's blocks. Rows past the sequence's end become zeros: a weight of zero would not
+    /// Starts copying one of a tile's blocks. Rows past the sequence's end become zeros: a P of zero would not
     /// cancel a NaN.
     ///
     /// # Safety
     /// As [`Shared::copy_rows`], and `params` describes the tensors that the tile is in. If they are paged, the tile is
-    /// `kept` in shared memory, with extra words of zero.
+    /// at `tile_address` in shared memory, with extra words of zero.
     #[inline]
-    pub unsafe fn start_loading(&self, threads: u32, params: &Forward, tile: &WorkTile, kept: Option<u32>, block: u32) {
+    pub unsafe fn start_loading(
+        &self,
+        threads: u32,
+        params: &Forward,
+        tile: &WorkTile,
+        tile_address: Option<u32>,
+        block: u32,
+    ) {
         let start = block * Keys::N as u32;
-        if let Some(kept) = kept
+        if let Some(tile_address) = tile_address
             && params.schedule.cache.is_paged()
         {
-            return self.start_loading_pages(threads, params, kept, start);
+            return self.start_loading_pages(threads, params, tile_address, start);
         }
         let (sequence, threads) = (&tile.sequence, Threads::all(threads));
-        let first = |tensor: &Tensor| tensor.row(sequence.slab, sequence.first_key + start, tile.kv_head);
+        let first = |tensor: &Tensor| tensor.row(sequence.cache_row, sequence.first_key + start, tile.kv_head);
         let rows = sequence.keys.saturating_sub(start);
         self.k.copy_strided(threads, params.head_dim, first(&params.k), params.k.row_stride, rows);
         self.v.copy_strided(threads, params.value_dim, first(&params.v), params.v.row_stride, rows);
     }
 
     #[inline]
-    unsafe fn start_loading_pages(&self, threads: u32, params: &Forward, kept: u32, start: u32) {
-        // What follows from a load stays out of the main loop's registers: the tile, and by its zero the thread's place.
-        let (tile, zero) = (WorkTile::load(kept).0, WorkTile::opaque_zero(kept));
-        let (apart, threads) = (threads / 8, Threads { count: threads, own: arch::thread_idx() + zero });
+    unsafe fn start_loading_pages(&self, threads: u32, params: &Forward, tile_address: u32, start: u32) {
+        // Loading the tile and an opaque zero here keeps what is computed from them out of the main loop's registers.
+        let (tile, zero) = (WorkTile::load(tile_address).0, WorkTile::opaque_zero(tile_address));
+        let (apart, threads) = (threads / 8, Threads { count: threads, index: arch::thread_idx() + zero });
         // All pages are looked up before the first copy, so that the reads overlap.
         let mut slots = [Slot::default(); MOST_PASSES];
         for pass in 0..Keys::N / apart as usize {
-            let key = start + threads.own / 8 + pass as u32 * apart;
+            let key = start + threads.index / 8 + pass as u32 * apart;
             slots[pass] = params.schedule.cache.slot_in_page(&tile.sequence, key);
         }
         let rows = tile.sequence.keys.saturating_sub(start);

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-/// Some blocks of keys, never none. They are visited from the highest to the lowest: under a causal mask that starts at
+/// One or more blocks of keys. They are visited from the highest to the lowest: under a causal mask that starts at
 /// the diagonal, where a language model's large scores tend to be.
 #[derive(Clone, Copy)]
 pub(crate) struct KeyBlocks {

@@ -11,7 +11,7 @@ pub use window::Window;
 use crate::tile::{Accumulator, Extent, column};
 use crate::work::SharedRows;
 
-/// The mask of one fragment's rows. It holds only what every block of keys needs; masked blocks, which are rare,
+/// The mask of one fragment's rows. It holds only what every block of keys needs; partial blocks, which are rare,
 /// load the rest again.
 #[derive(Clone, Copy)]
 pub(crate) struct Mask {
@@ -29,15 +29,15 @@ pub(crate) struct Mask {
 
 impl Mask {
     /// # Safety
-    /// The tile stays where it is kept while the mask is in use.
+    /// The tile stays in shared memory while the mask is in use.
     #[inline]
-    pub unsafe fn new(window: &Window, kept: SharedRows) -> Self {
-        let rows = kept.load();
+    pub unsafe fn new(window: &Window, shared_rows: SharedRows) -> Self {
+        let rows = shared_rows.load();
         let (top, bottom) =
             (window.key_range(&rows.tile, rows.query(0).token), window.key_range(&rows.tile, rows.query(15).token));
         Self {
             window: *window,
-            rows: kept,
+            rows: shared_rows,
             exists: rows.mine().map(|query| query.exists),
             common: KeyRange { first: bottom.first, last: top.last },
             sees_end: top.last + 1 == rows.tile.sequence.keys as i32,

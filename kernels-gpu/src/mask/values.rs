@@ -32,8 +32,8 @@ impl Mask {
         // As an `else`, each way would get registers of its own for the output.
         let hides_keys = self.hides_keys::<K>(start + zero);
         if is_long | hides_keys {
-            let kept = if hides_keys { 0 } else { u32::MAX };
-            let finite = |pair| pair & (kept | !E::non_finite_halves(pair));
+            let exempt = if hides_keys { 0 } else { u32::MAX };
+            let finite = |pair| pair & (exempt | !E::non_finite_halves(pair));
             values.for_each(|j, v| add(output, j, add_fragment([0.0; 4], &p, v.map(|pairs| pairs.map(finite))), zero));
         }
         if hides_keys {

@@ -1,4 +1,4 @@
-//! How a problem is cut into tiles of queries, and which block of threads takes which tile.
+//! How a problem is cut into tiles of queries, and which CTA takes which tile.
 
 pub(crate) mod queue;
 mod varlen;
@@ -12,14 +12,14 @@ use crate::work::{Cache, Sequence, WorkTile};
 
 /// The tiles of a problem, numbered in the order in which they are worked on.
 ///
-/// A *column* is all the tiles of one pack of heads: of one sequence, or of a whole packed batch. The columns of one KV
-/// head go together, so that they find its keys and values in L2. Each such *section* starts with its last tokens, which
-/// see the most keys under a causal mask. The last section, the *tail*, is wider, so that it has enough short tiles to
-/// even out its long ones.
+/// A *(batch, head) pair* has all the tiles of one sequence, or of a whole packed batch, for one PackGQA pack of heads.
+/// The pairs of one KV head go together, so that they find its keys and values in L2. Each such *L2 group* starts with
+/// its last tokens, which see the most keys under a causal mask. The last group is wider, so that it has enough short
+/// tiles to even out its long ones.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
-    /// A zeroed word from which blocks draw their next tile, or 0 to deal the tiles in a fixed order.
+    /// The address of the dynamic tile scheduler's zeroed counter, or 0 for the static one.
     pub counter: u64,
     pub offsets: Offsets,
     pub cache: Cache,
@@ -33,15 +33,15 @@ pub struct Schedule {
     pub kv_heads: u32,
     /// Query heads for each KV head.
     pub group: u32,
-    /// A tile holds `2^pack` heads, at most 64.
-    pub pack: u32,
+    /// PackGQA: a tile holds `2^pack_log2` heads, at most 64.
+    pub pack_log2: u32,
     /// Tokens in a tile.
     pub tile_tokens: u32,
-    pub column_tiles: u32,
-    pub columns: u32,
-    /// Those of some KV heads; at most `columns`.
-    pub tail_columns: u32,
-    /// 1 if sections start with their first tokens instead.
+    pub pair_tiles: u32,
+    pub pairs: u32,
+    /// The pairs of the last L2 group: those of some KV heads, and at most `pairs`.
+    pub last_group_pairs: u32,
+    /// 1 if L2 groups start with their first tokens instead.
     pub ascends: u32,
 }
 
@@ -49,7 +49,7 @@ impl Schedule {
     /// How many tiles there are. In a packed batch some are empty.
     #[inline]
     pub fn tiles(&self) -> u32 {
-        self.columns * self.column_tiles
+        self.pairs * self.pair_tiles
     }
 
     /// The tile with a number below [`Self::tiles`], unless it is empty.
@@ -58,13 +58,13 @@ impl Schedule {
     /// The warp is converged, and the offsets are readable.
     #[inline]
     pub(crate) unsafe fn tile(&self, number: u32) -> Option<WorkTile> {
-        let before_tail = self.columns - self.tail_columns;
-        let first_column = (divide(number, self.packs() * self.column_tiles).0 * self.packs()).min(before_tail);
-        let width = if first_column == before_tail { self.tail_columns } else { self.packs() };
-        let (place, column) = divide(number - first_column * self.column_tiles, width);
-        let (batch, column) = divide(first_column + column, self.sequence_columns());
+        let before_last_group = self.pairs - self.last_group_pairs;
+        let first_pair = (divide(number, self.packs() * self.pair_tiles).0 * self.packs()).min(before_last_group);
+        let width = if first_pair == before_last_group { self.last_group_pairs } else { self.packs() };
+        let (place, pair) = divide(number - first_pair * self.pair_tiles, width);
+        let (batch, pair) = divide(first_pair + pair, self.sequence_pairs());
 
-        let slot = if self.ascends != 0 { place } else { self.column_tiles - 1 - place };
+        let slot = if self.ascends != 0 { place } else { self.pair_tiles - 1 - place };
         let part = if self.is_packed() { varlen::owner(self, slot) } else { batch };
         let sequence = self.sequence(part);
         let first_slot = if self.is_packed() { divide(sequence.first_query, self.tile_tokens).0 + part } else { 0 };
@@ -72,20 +72,20 @@ impl Schedule {
         any((token < sequence.queries as u64) & self.takes(&sequence)).then_some(self.tile_of(
             sequence,
             token as u32,
-            column,
+            pair,
         ))
     }
 
-    /// The columns of one sequence.
+    /// The (batch, head) pairs of one sequence.
     #[inline]
-    pub fn sequence_columns(&self) -> u32 {
+    pub fn sequence_pairs(&self) -> u32 {
         self.kv_heads * self.packs()
     }
 
     /// The packs of one KV head's query heads.
     #[inline]
     fn packs(&self) -> u32 {
-        ((self.group - 1) >> self.pack) + 1
+        ((self.group - 1) >> self.pack_log2) + 1
     }
 
     #[inline]
@@ -109,7 +109,7 @@ impl Schedule {
         let sequence = if self.is_packed() {
             self.offsets.sequence(part, [queries, keys])
         } else {
-            Sequence { batch: part, first_query: 0, queries, slab: part, first_key: 0, keys }
+            Sequence { batch: part, first_query: 0, queries, cache_row: part, first_key: 0, keys }
         };
         if !self.cache.exists() {
             return sequence;
@@ -123,23 +123,23 @@ impl Schedule {
         (self.fewest_queries <= sequence.queries) & (sequence.queries <= self.most_queries)
     }
 
-    /// The tile that starts at a token, in one of the sequence's columns.
+    /// The tile that starts at a token, in one of the sequence's (batch, head) pairs.
     #[inline]
-    pub(crate) fn tile_of(&self, sequence: Sequence, token: u32, column: u32) -> WorkTile {
-        let (kv_head, pack_index) = if self.packs() == 1 { (column, 0) } else { divide(column, self.packs()) };
-        let head = pack_index << self.pack;
+    pub(crate) fn tile_of(&self, sequence: Sequence, token: u32, pair: u32) -> WorkTile {
+        let (kv_head, pack_index) = if self.packs() == 1 { (pair, 0) } else { divide(pair, self.packs()) };
+        let head = pack_index << self.pack_log2;
         WorkTile {
             sequence,
             token,
             head: kv_head * self.group + head,
             heads: self.group - head,
-            pack: self.pack,
+            pack_log2: self.pack_log2,
             kv_head,
         }
     }
 }
 
-/// Hands tiles to one block of a persistent grid.
+/// Hands tiles to one CTA of a persistent grid.
 struct TileScheduler {
     round: u32,
 }
@@ -150,19 +150,19 @@ impl TileScheduler {
         Self { round: 0 }
     }
 
-    /// The block's next tile.
+    /// The CTA's next tile.
     ///
     /// # Safety
-    /// One converged warp of the block calls it, and the counter and offsets are valid.
+    /// One converged warp of the CTA calls it, and the counter and offsets are valid.
     #[inline]
     pub unsafe fn next(&mut self, schedule: &Schedule) -> Option<WorkTile> {
-        let [seat, seats] = [arch::block_idx(), arch::grid_dim()];
+        let [cta, ctas] = [arch::block_idx(), arch::grid_dim()];
         loop {
             let number = if self.round > 0 && schedule.counter != 0 {
-                seats + uniform(arch::atomic_add(schedule.counter, 1, lane() == 0))
+                ctas + uniform(arch::atomic_add(schedule.counter, 1, lane() == 0))
             } else {
-                // Dealing back and forth evens out tiles that get shorter.
-                self.round * seats + if self.round.is_multiple_of(2) { seat } else { seats - 1 - seat }
+                // Reversing the order in every other round evens out tiles that get shorter.
+                self.round * ctas + if self.round.is_multiple_of(2) { cta } else { ctas - 1 - cta }
             };
             self.round += 1;
             if number >= schedule.tiles() {

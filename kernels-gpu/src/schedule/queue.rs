@@ -1,4 +1,4 @@
-//! The queue by which one warp of a persistent block draws tiles and tells the others what to work on.
+//! The queue by which one warp of a persistent CTA runs the tile scheduler and tells the others what to work on.
 
 use super::{Schedule, TileScheduler};
 use crate::arch;
@@ -6,19 +6,19 @@ use crate::mask::{KeyBlocks, Window};
 use crate::tile::{Consumer, Pipeline, Producer, Warpgroup, uniform};
 use crate::work::WorkTile;
 
-/// The attending warps hold two slots between tiles, while the loader fills a third.
+/// The consumers hold two slots between tiles, while the scheduler fills a third.
 pub const SLOTS: u32 = 4;
 pub const SLOT_BYTES: u32 = WorkTile::BYTES;
 
-/// A tile and the blocks of keys that it visits, which are never none.
+/// A tile and the blocks of keys that it visits, at least one.
 pub struct Job {
     pub tile: WorkTile,
     pub blocks: KeyBlocks,
 }
 
-/// The next tile is drawn when this many blocks are left to load: early enough for its first loads to reach L2, and
-/// late enough to balance the blocks of threads.
-const DRAW_AHEAD: u32 = 2;
+/// The next tile is fetched when this many blocks are left to load: early enough for its first loads to reach L2, and
+/// late enough to balance the CTAs.
+const FETCH_AHEAD: u32 = 2;
 const REQUEST_BARRIER: u32 = Warpgroup::FIRST_FREE_BARRIER;
 
 impl Job {
@@ -28,18 +28,18 @@ impl Job {
     /// One converged warp calls it once for each of the job's blocks.
     #[inline]
     pub unsafe fn request_next_at(&self, block: u32) {
-        if block == self.blocks.before_last(DRAW_AHEAD) {
+        if block == self.blocks.before_last(FETCH_AHEAD) {
             arch::barrier_arrive(REQUEST_BARRIER, 64);
         }
     }
 }
 
-/// The whole life of the warp that draws tiles, whose blocks hold `block_keys` keys.
+/// The main loop of the tile scheduler's warp. A block holds `block_keys` keys.
 ///
 /// # Safety
-/// The warp is converged, the ring is initialised, and the schedule's counter and lists are valid.
+/// The warp is converged, the pipeline is initialised, and the schedule's counter and lists are valid.
 #[inline]
-pub unsafe fn deal(schedule: &Schedule, window: &Window, block_keys: u32, pipeline: Pipeline) {
+pub unsafe fn run_scheduler(schedule: &Schedule, window: &Window, block_keys: u32, pipeline: Pipeline) {
     let (mut scheduler, mut slots) = (TileScheduler::new(), Producer::new(pipeline));
     while let Some(tile) = scheduler.next(schedule) {
         let (blocks, slot) = (window.blocks(&tile, schedule.tile_tokens, block_keys), slots.acquire());
@@ -56,7 +56,7 @@ pub unsafe fn deal(schedule: &Schedule, window: &Window, block_keys: u32, pipeli
     }
 }
 
-/// A warp's end of the queue. Its methods need a converged warp and an initialised ring.
+/// A warp's end of the queue. Its methods need a converged warp and an initialised pipeline.
 pub struct Receiver(Consumer);
 
 impl Receiver {
@@ -84,7 +84,7 @@ impl Receiver {
         Job { tile, blocks: KeyBlocks::from_words(words.map(|word| uniform(word))) }
     }
 
-    /// Where the current job's tile is kept until [`Self::advance`].
+    /// Where the current job's tile stays until [`Self::advance`].
     ///
     /// # Safety
     /// See the type. [`Self::has_job`] has seen the current job.

@@ -1,9 +1,9 @@
 //! Finds the tiles of a packed batch, whose offsets only the device knows.
 //!
 //! The tokens fall into `sequences + 2` *parts*: those before the first offset, the sequences, and those after the last
-//! offset. The first and last parts have no keys, so their rows come out as zeros. Part `p`, starting at token `t`, owns
-//! the *slots* from `t / tile_tokens + p` on. That leaves room for all its tiles with no prefix sum, at the price of at
-//! most one empty slot for each part.
+//! offset. The first and last parts have no keys, so their rows come out as zeros. Part `p`, starting at token `t`,
+//! owns the *slots* from `t / tile_tokens + p` on. That leaves room for all its tiles with no prefix sum, at the price
+//! of at most one empty slot for each part.
 
 use super::Schedule;
 use crate::arch;
@@ -80,7 +80,7 @@ impl Offsets {
             batch: part.min(self.sequences).saturating_sub(1),
             first_query,
             queries: end_query.saturating_sub(first_query),
-            slab: 0,
+            cache_row: 0,
             first_key,
             keys: end_key.saturating_sub(first_key),
         }

@@ -24,7 +24,7 @@ pub fn lane() -> u32 {
     arch::thread_idx() % 32
 }
 
-/// The warp's place in its block.
+/// The warp's place in its CTA.
 ///
 /// # Safety
 /// The warp is converged.

@@ -1,9 +1,9 @@
-//! Rings of shared-memory stages between producer warps and consumer warps, on mbarriers.
+//! Pipelines of shared-memory stages between producer warps and consumer warps, on mbarriers.
 
 use super::lane;
 use crate::arch;
 
-/// Where a ring's stages and barriers are. Each stage has a *full* barrier and an *empty* one.
+/// Where a pipeline's stages and barriers are. Each stage has a *full* barrier and an *empty* one.
 #[derive(Clone, Copy)]
 pub struct Pipeline {
     first_stage: u32,
@@ -13,22 +13,23 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// A ring whose stages and barriers start at these offsets in the block's shared memory.
+    /// A pipeline whose stages and barriers start at these offsets in the CTA's shared memory.
     #[inline]
     pub fn at(first_stage: u32, stage_bytes: u32, stages: u32, barriers: u32) -> Self {
         let base = arch::shared_base();
         Self { first_stage: base + first_stage, stage_bytes, stages, barriers: base + barriers }
     }
 
-    /// The bytes that the barriers of a ring of `stages` stages take.
+    /// The bytes that the barriers of a pipeline of `stages` stages take.
     pub const fn barrier_bytes(stages: u32) -> u32 {
         16 * stages
     }
 
-    /// Sets the barriers up for so many producing threads, and so many `releases`: one for each consumer warp, or for each of its lanes.
+    /// Sets the barriers up for so many producing threads, and so many `releases`: one for each consumer warp, or for
+    /// each of its lanes.
     ///
     /// # Safety
-    /// One thread calls it, and the block synchronises before the ring's first use.
+    /// One thread calls it, and the CTA synchronises before the pipeline's first use.
     #[inline]
     pub unsafe fn init(&self, producers: u32, releases: u32) {
         for stage in 0..self.stages {
@@ -59,7 +60,7 @@ impl Pipeline {
     }
 }
 
-/// The filling end of a ring.
+/// The producer's end of a pipeline.
 pub struct Producer {
     pipeline: Pipeline,
     filled: u32,
@@ -82,7 +83,7 @@ impl Producer {
     /// Waits until the consumers have released the next stage.
     ///
     /// # Safety
-    /// The ring is initialised, and each producer then calls [`EmptyStage::expect`] or [`EmptyStage::publish`].
+    /// The pipeline is initialised, and each producer then calls [`EmptyStage::expect`] or [`EmptyStage::publish`].
     #[inline]
     pub unsafe fn acquire(&mut self) -> EmptyStage {
         let count = self.filled;
@@ -105,7 +106,7 @@ impl EmptyStage {
     /// Hands over what this thread has written to the stage.
     ///
     /// # Safety
-    /// Each caller counts among the ring's producers.
+    /// Each caller counts among the pipeline's producers.
     #[inline]
     pub unsafe fn publish(self) {
         arch::mbarrier_arrive(self.barrier, true);
@@ -149,7 +150,7 @@ impl FixupBarrier {
     }
 }
 
-/// A warp's reading end of a ring. It may hold several stages, and releases the oldest first.
+/// A consumer warp's end of a pipeline. It may hold several stages, and releases the oldest first.
 pub struct Consumer {
     pipeline: Pipeline,
     released: u32,
@@ -164,7 +165,7 @@ impl Consumer {
     /// The address of the oldest stage not yet released, once it is full.
     ///
     /// # Safety
-    /// The ring is initialised, and the producer fills that stage.
+    /// The pipeline is initialised, and the producer fills that stage.
     #[inline]
     pub unsafe fn wait(&self) -> u32 {
         self.wait_ahead(0)
@@ -173,7 +174,7 @@ impl Consumer {
     /// As [`Self::wait`] if `is_coming`; otherwise the stage may hold anything.
     ///
     /// # Safety
-    /// The ring is initialised, and the producer fills that stage if `is_coming`.
+    /// The pipeline is initialised, and the producer fills that stage if `is_coming`.
     #[inline]
     pub unsafe fn wait_if(&self, is_coming: bool) -> u32 {
         if is_coming {
@@ -191,7 +192,7 @@ impl Consumer {
     /// As [`Self::wait`], `ahead` stages further on.
     ///
     /// # Safety
-    /// As [`Self::wait`], and the ring has more than `ahead` stages.
+    /// As [`Self::wait`], and the pipeline has more than `ahead` stages.
     #[inline]
     pub unsafe fn wait_ahead(&self, ahead: u32) -> u32 {
         let count = self.released + ahead;
@@ -208,7 +209,7 @@ impl Consumer {
         self.release_if(true);
     }
 
-    /// As [`Self::release`], for a ring that counts lanes. At the end of a loop's body a predicated arrival
+    /// As [`Self::release`], for a pipeline that counts lanes. At the end of a loop's body a predicated arrival
     /// would look to ptxas like a divergent branch back, and cost the whole kernel its uniform registers.
     ///
     /// # Safety

@@ -19,14 +19,14 @@ const fn swizzled(rows: u32, row: u32, chunk: u32) -> u32 {
 #[derive(Clone, Copy)]
 pub struct Threads {
     pub count: u32,
-    pub own: u32,
+    pub index: u32,
 }
 
 impl Threads {
-    /// A whole block of `count` threads.
+    /// A whole CTA of `count` threads.
     #[inline]
     pub fn all(count: u32) -> Self {
-        Self { count, own: arch::thread_idx() }
+        Self { count, index: arch::thread_idx() }
     }
 }
 
@@ -80,15 +80,15 @@ impl<E: Storage, R: Extent, C: Extent> Shared<E, R, C> {
         self.address + panel * self.panel_bytes + row * ROW_BYTES
     }
 
-    /// Starts filling the tile with `cp.async`. `source(pass, row)` gives a row's address and whether it exists; it is called
-    /// for rows `threads.count / 8` apart, in order. Missing rows, and columns from `columns` on, become zeros.
+    /// Starts filling the tile with `cp.async`. `source(pass, row)` gives a row's address and whether it exists; it is
+    /// called for rows `threads.count / 8` apart, in order. Missing rows, and columns from `columns` on, become zeros.
     ///
     /// # Safety
     /// All `threads` call it, and nothing else uses the tile until the copies are waited for. Rows
     /// that exist are readable and aligned to 16 bytes.
     #[inline]
     pub unsafe fn copy_rows(self, threads: Threads, columns: u32, mut source: impl FnMut(usize, u32) -> (u64, bool)) {
-        let (first, chunk) = (threads.own / 8, threads.own % 8);
+        let (first, chunk) = (threads.index / 8, threads.index % 8);
         let to = self.address + swizzled(R::N as u32, first, chunk);
         for pass in 0..R::N as u32 / (threads.count / 8) {
             let skipped = pass * (threads.count / 8);
@@ -111,7 +111,7 @@ impl<E: Storage, R: Extent, C: Extent> Shared<E, R, C> {
     /// As [`Self::copy_rows`].
     #[inline]
     pub unsafe fn copy_strided(self, threads: Threads, columns: u32, first: u64, stride: u64, rows: u32) {
-        let mut next = first + (threads.own / 8) as u64 * stride;
+        let mut next = first + (threads.index / 8) as u64 * stride;
         self.copy_rows(threads, columns, |_, row| {
             let address = next;
             next += (threads.count / 8) as u64 * stride;
@@ -192,7 +192,7 @@ impl<E: Storage, R: Extent, C: Extent> Shared<E, R, C> {
     /// Fills the tile with ones.
     ///
     /// # Safety
-    /// All `threads` threads of the block call it, and nothing else uses the tile.
+    /// All `threads` threads of the CTA call it, and nothing else uses the tile.
     #[inline]
     pub unsafe fn fill_with_ones(self, threads: u32) {
         let mut offset = 16 * arch::thread_idx();

@@ -52,7 +52,7 @@ impl<T: Product> InFlight<T> {
     }
 }
 
-/// One of a block's warpgroups that multiply. All four warps call each method together, converged.
+/// One of a CTA's consumer warpgroups. All four warps call each method together, converged.
 #[derive(Clone, Copy)]
 pub struct Warpgroup {
     pub index: u32,
@@ -69,7 +69,8 @@ impl Warpgroup {
     /// The first named barrier that warpgroups leave to others.
     pub const FIRST_FREE_BARRIER: u32 = VOTE_BARRIER + 4;
 
-    /// Warpgroup `index` of `count`. If they take turns, one's products run while the others do vector work.
+    /// Warpgroup `index` of `count`. With ping-pong they take turns, so that one's products run while the others do
+    /// vector work.
     ///
     /// # Safety
     /// Each of the warpgroups calls it once, converged, and they all take the same number of turns.

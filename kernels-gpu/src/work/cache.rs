@@ -7,13 +7,13 @@ use crate::tensor::Tensor;
 
 /// The i32 lists that describe a cache, each with an entry for every sequence. An address of 0 is a list left out.
 ///
-/// The first axis of K and V counts *slabs*: whole sequences, or pages.
+/// The first axis of K and V counts cache rows, which hold whole sequences, or pages.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cache {
     /// The slots in use before this call. Without it there is no cache.
     pub lengths: u64,
-    /// Each sequence's slab, in a cache without pages.
+    /// Each sequence's cache row, in a cache without pages.
     pub rows: u64,
     /// Each sequence's first slot.
     pub left_pads: u64,
@@ -22,8 +22,8 @@ pub struct Cache {
     /// The bytes between the table's rows.
     pub table_stride: u64,
     pub page_size: Divisor,
-    /// At least 1.
-    pub slabs: u32,
+    /// The pages, or the rows of a cache without pages; at least 1.
+    pub pages: u32,
     /// The keys that this call appends to each sequence, or [`Self::ONE_PER_QUERY`].
     pub appended: u32,
 }
@@ -31,14 +31,15 @@ pub struct Cache {
 /// Where one token is in K and V.
 #[derive(Clone, Copy, Default)]
 pub struct Slot {
-    pub slab: u32,
+    /// Or the cache row, in a cache without pages.
+    pub page: u32,
     pub row: u32,
 }
 
 impl Slot {
     #[inline]
     pub fn address(self, tensor: &Tensor, head: u32) -> u64 {
-        tensor.row(self.slab, self.row, head)
+        tensor.row(self.page, self.row, head)
     }
 }
 
@@ -84,9 +85,9 @@ impl Cache {
     pub(crate) unsafe fn with_keys(&self, sequence: Sequence, capacity: u32) -> Sequence {
         let batch = sequence.batch;
         let first = if self.left_pads == 0 { 0 } else { count(self.left_pads, batch) };
-        let slab = self.listed_row(batch).min(self.slabs - 1);
+        let cache_row = self.listed_row(batch).min(self.pages - 1);
         let end = (self.length(batch) + self.appended_to(&sequence)).min(capacity);
-        Sequence { slab, first_key: first.min(end), keys: end.saturating_sub(first), ..sequence }
+        Sequence { cache_row, first_key: first.min(end), keys: end.saturating_sub(first), ..sequence }
     }
 
     /// The slot of a sequence's key. A key past the end counts as part of the last page, and may lie outside it.
@@ -98,7 +99,7 @@ impl Cache {
         if self.is_paged() {
             self.slot_in_page(sequence, key)
         } else {
-            Slot { slab: sequence.slab, row: sequence.first_key + key }
+            Slot { page: sequence.cache_row, row: sequence.first_key + key }
         }
     }
 
@@ -110,7 +111,7 @@ impl Cache {
     pub(crate) unsafe fn slot_in_page(&self, sequence: &Sequence, key: u32) -> Slot {
         let index = self.page_size.divide(key.min(sequence.keys.saturating_sub(1)));
         Slot {
-            slab: self.listed_page(sequence.batch, index).min(self.slabs - 1),
+            page: self.listed_page(sequence.batch, index).min(self.pages - 1),
             row: key - index * self.page_size.value,
         }
     }
@@ -123,11 +124,11 @@ impl Cache {
     pub(crate) unsafe fn writable_slot(&self, batch: u32, position: u32) -> Option<Slot> {
         let slot = if self.is_paged() {
             let index = self.page_size.divide(position);
-            Slot { slab: self.listed_page(batch, index), row: position - index * self.page_size.value }
+            Slot { page: self.listed_page(batch, index), row: position - index * self.page_size.value }
         } else {
-            Slot { slab: self.listed_row(batch), row: position }
+            Slot { page: self.listed_row(batch), row: position }
         };
-        (slot.slab < self.slabs).then_some(slot)
+        (slot.page < self.pages).then_some(slot)
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use crate::tile::{GlobalRows, lane};
 
 /// Some queries of one sequence that read the same KV head.
 ///
-/// Its rows run through `2^pack` heads for each token, so a few tokens of many heads fill a tile too.
+/// Its rows run through `2^pack_log2` heads for each token, so a few tokens of many heads fill a tile too.
 #[derive(Clone, Copy)]
 pub struct WorkTile {
     pub sequence: Sequence,
@@ -18,9 +18,9 @@ pub struct WorkTile {
     pub token: u32,
     /// The first query head.
     pub head: u32,
-    /// The heads from `head` to the end of its group, which may be fewer than `2^pack`.
+    /// The heads from `head` to the end of its group, which may be fewer than `2^pack_log2`.
     pub heads: u32,
-    pub pack: u32,
+    pub pack_log2: u32,
     pub kv_head: u32,
 }
 
@@ -31,7 +31,7 @@ pub struct Sequence {
     pub first_query: u32,
     pub queries: u32,
     /// Its index on the first axis of K and V, unless they are paged.
-    pub slab: u32,
+    pub cache_row: u32,
     pub first_key: u32,
     pub keys: u32,
 }
@@ -57,19 +57,20 @@ impl WorkTile {
     /// `address` is aligned to 16 bytes, and nothing else is using [`Self::BYTES`] there.
     #[inline]
     pub unsafe fn store(&self, address: u32, extra: [u32; 2]) {
-        let Sequence { batch, first_query, queries, slab, first_key, keys } = self.sequence;
+        let Sequence { batch, first_query, queries, cache_row, first_key, keys } = self.sequence;
         arch::store_shared_x4(address, [extra[0], extra[1], queries, keys]);
         arch::store_shared_x4(address + 16, [batch, first_query, first_key, self.kv_head]);
-        arch::store_shared_x4(address + 32, [self.token, self.head, self.heads, self.pack]);
-        arch::store_shared_x4(address + 48, [slab, 0, 0, 0]);
+        arch::store_shared_x4(address + 32, [self.token, self.head, self.heads, self.pack_log2]);
+        arch::store_shared_x4(address + 48, [cache_row, 0, 0, 0]);
     }
 
-    /// Stores a copy for this warp alone. All lanes write it: a divergent branch would cost ptxas its uniform registers.
+    /// Stores a copy for this warp alone. All lanes write it: a divergent branch would cost ptxas its uniform
+    /// registers.
     ///
     /// # Safety
     /// As [`Self::store`], and the warp is converged.
     #[inline]
-    pub unsafe fn keep(&self, address: u32) {
+    pub unsafe fn store_for_warp(&self, address: u32) {
         self.store(address, [0; 2]);
         arch::sync_warp();
     }
@@ -82,10 +83,10 @@ impl WorkTile {
     pub unsafe fn load(address: u32) -> (Self, [u32; 2]) {
         let [a, b, queries, keys] = arch::load_shared_x4(address);
         let [batch, first_query, first_key, kv_head] = arch::load_shared_x4(address + 16);
-        let [token, head, heads, pack] = arch::load_shared_x4(address + 32);
-        let [slab, _] = arch::load_shared_x2(address + 48);
-        let sequence = Sequence { batch, first_query, queries, slab, first_key, keys };
-        (Self { sequence, token, head, heads, pack, kv_head }, [a, b])
+        let [token, head, heads, pack_log2] = arch::load_shared_x4(address + 32);
+        let [cache_row, _] = arch::load_shared_x2(address + 48);
+        let sequence = Sequence { batch, first_query, queries, cache_row, first_key, keys };
+        (Self { sequence, token, head, heads, pack_log2, kv_head }, [a, b])
     }
 
     /// A 0 that was stored with the tile. ptxas cannot hoist what is computed from it out of a loop, where that would
@@ -100,7 +101,7 @@ impl WorkTile {
 
     #[inline]
     pub fn query(&self, row: u32) -> Query {
-        let (token, head) = (self.token + (row >> self.pack), row & ((1 << self.pack) - 1));
+        let (token, head) = (self.token + (row >> self.pack_log2), row & ((1 << self.pack_log2) - 1));
         Query {
             token: token.min(self.sequence.queries - 1),
             head: self.head + head.min(self.heads - 1),

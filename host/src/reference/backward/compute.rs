@@ -4,7 +4,7 @@
 //! dS = P (dO . V - delta)      dQ = scale sum(dS K)      dK = scale sum(dS Q)      dV = sum(P dO)
 //! ```
 
-use super::notes::{self, Note};
+use super::stats::{self, RowStats};
 use super::{ExpectedGradients, GradientRow, Upstream};
 use crate::Result;
 use crate::raw::Lists;
@@ -33,19 +33,19 @@ pub fn gradients(
     let needed: Vec<_> = (0..is_needed.len()).filter(|&n| is_needed[n]).map(|n| Row::nth(n, shape)).collect();
     let computed = if is_trusting { queries.len() } else { needed.len() };
     let forward = Forward::new(call, lists, computed + queries.len() + keys.len())?;
-    let notes =
-        notes::trusted(&forward, upstream, &needed).unwrap_or_else(|| notes::computed(&forward, upstream, &needed));
-    let lses = notes.iter().map(|note| note.normalisers[0].lse().abs()).filter(|lse| lse.is_finite());
+    let stats =
+        stats::trusted(&forward, upstream, &needed).unwrap_or_else(|| stats::computed(&forward, upstream, &needed));
+    let lses = stats.iter().map(|row_stats| row_stats.normalisers[0].lse().abs()).filter(|lse| lse.is_finite());
     let doubt = 1e-3 + 1e-5 * lses.fold(0.0, f64::max) + sizes.dtype.unit_roundoff();
-    let mut pass = Pass { call, upstream, lists, forward: &forward, notes: vec![Note::default(); is_needed.len()] };
-    needed.iter().zip(notes).for_each(|(row, note)| pass.notes[row.place(shape)] = note);
+    let mut pass = Pass { call, upstream, lists, forward: &forward, stats: vec![RowStats::default(); is_needed.len()] };
+    needed.iter().zip(stats).for_each(|(row, row_stats)| pass.stats[row.place(shape)] = row_stats);
 
-    let own_notes = if is_trusting {
-        notes::computed(&forward, upstream, queries)
+    let own_stats = if is_trusting {
+        stats::computed(&forward, upstream, queries)
     } else {
-        queries.iter().map(|&row| *pass.note(row)).collect()
+        queries.iter().map(|&row| *pass.row_stats(row)).collect()
     };
-    let queries: Vec<_> = queries.iter().map(|&row| Placed::new(row, lists, &call.options)).zip(own_notes).collect();
+    let queries: Vec<_> = queries.iter().map(|&row| Placed::new(row, lists, &call.options)).zip(own_stats).collect();
     let query_blocks = blocks(&queries, |(a, _), (b, _)| (a.row.head, &a.sequence) == (b.row.head, &b.sequence));
     let dq = query_blocks.into_par_iter().flat_map_iter(|block| pass.queries(block)).collect();
     let (dk, dv) = key_blocks.into_par_iter().flat_map_iter(|block| pass.keys(block)).unzip();
@@ -68,12 +68,12 @@ struct Pass<'a> {
     lists: &'a Lists,
     forward: &'a Forward<'a>,
     /// In the LSE's order. Only those that are needed are filled in.
-    notes: Vec<Note>,
+    stats: Vec<RowStats>,
 }
 
 impl Pass<'_> {
     /// dQ for queries of one sequence and head.
-    fn queries(&self, block: &[(Placed, Note)]) -> Vec<GradientRow> {
+    fn queries(&self, block: &[(Placed, RowStats)]) -> Vec<GradientRow> {
         let (sizes, Placed { row, sequence, .. }) = (&self.lists.sizes, &block[0].0);
         let mut rooms = self.rooms();
         let own: Vec<Side> = block.iter().map(|own| self.query(own.0.row, &mut rooms).map(<[f64]>::to_vec)).collect();
@@ -81,14 +81,14 @@ impl Pass<'_> {
         for position in span(block.iter().map(|(placed, _)| placed)) {
             let at = Row { head: row.head / group(self.lists), query: sequence.keys.start + position, ..*row };
             let key = self.key(at, &mut rooms);
-            for (((placed, note), [q, dout]), dq) in block.iter().zip(&own).zip(&mut dq) {
+            for (((placed, row_stats), [q, dout]), dq) in block.iter().zip(&own).zip(&mut dq) {
                 if placed.keys.contains(&position) {
-                    dq.add(self.weights(placed, note, position, [q, dout], key)[0], key[0]);
+                    dq.add(self.ds_and_p(placed, row_stats, position, [q, dout], key)[0], key[0]);
                 }
             }
         }
         self.forward.advance(block.len());
-        dq.into_iter().map(|dq| self.finish(dq, self.forward.scoring.scale)).collect()
+        dq.into_iter().map(|dq| self.finish(dq, self.forward.score_mod.scale)).collect()
     }
 
     /// dK and dV for keys of one sequence and head.
@@ -102,21 +102,23 @@ impl Pass<'_> {
             for ([k, v], (dk, dv)) in own.iter().zip(&mut sums) {
                 let position = dk.row.query - placed.sequence.keys.start;
                 if placed.keys.contains(&position) {
-                    let [ds, p] = self.weights(&placed, self.note(placed.row), position, query, [k, v]);
+                    let [ds, p] = self.ds_and_p(&placed, self.row_stats(placed.row), position, query, [k, v]);
                     dk.add(ds, query[0]);
                     dv.add(p, query[1]);
                 }
             }
         }
         self.forward.advance(block.len());
-        sums.into_iter().map(|(dk, dv)| (self.finish(dk, self.forward.scoring.scale), self.finish(dv, 1.0))).collect()
+        sums.into_iter().map(|(dk, dv)| (self.finish(dk, self.forward.score_mod.scale), self.finish(dv, 1.0))).collect()
     }
 
     /// A sink is a logit whose value is 0.
     fn sink(&self, row: Row) -> GradientRow {
         let mut sum = GradientRow::zero(row, 1);
-        if let Some(sink) = self.forward.scoring.sink(row.head) {
-            for Note { normalisers, deltas } in of_head(row.head, self.lists.sizes.rows()).map(|row| self.note(row)) {
+        if let Some(sink) = self.forward.score_mod.sink(row.head) {
+            for RowStats { normalisers, deltas } in
+                of_head(row.head, self.lists.sizes.rows()).map(|row| self.row_stats(row))
+            {
                 let [exact, plain] = normalisers.map(|normaliser| normaliser.probability(sink));
                 sum.add([-exact * deltas[0], self.round(-self.round(plain) * deltas[1])], &[1.0]);
             }
@@ -124,21 +126,22 @@ impl Pass<'_> {
         self.finish(sum, 1.0)
     }
 
-    /// The gradient of one scaled product, and the probability that met the value. Each is exact, then plain.
-    fn weights(
+    /// The gradient of one scaled product, and the probability after dropout. Each is exact, then plain.
+    fn ds_and_p(
         &self,
         placed: &Placed,
-        Note { normalisers, deltas }: &Note,
+        RowStats { normalisers, deltas }: &RowStats,
         position: usize,
         [q, dout]: [&[f64]; 2],
         [k, v]: [&[f64]; 2],
     ) -> [[f64; 2]; 2] {
-        let (scoring, round) = (&self.forward.scoring, |x| self.round(x));
-        let ((logit, derivative), kept) = (scoring.logit(dot(q, k), placed, position), scoring.kept(placed, position));
+        let (score_mod, round) = (&self.forward.score_mod, |x| self.round(x));
+        let ((logit, derivative), dropout_factor) =
+            (score_mod.logit(dot(q, k), placed, position), score_mod.dropout_factor(placed, position));
         let p = [normalisers[0].probability(logit), normalisers[1].probability(round(logit))];
-        let dp = kept * dot(dout, v);
+        let dp = dropout_factor * dot(dout, v);
         let ds = [p[0] * (dp - deltas[0]), round(p[1]) * (round(dp) - deltas[1])].map(|ds| ds * derivative);
-        [[ds[0], round(ds[1])], [kept * p[0], round(kept * p[1])]]
+        [[ds[0], round(ds[1])], [dropout_factor * p[0], round(dropout_factor * p[1])]]
     }
 
     fn query<'v>(&self, row: Row, rooms: &'v mut [Vector; 2]) -> [&'v [f64]; 2] {
@@ -153,8 +156,8 @@ impl Pass<'_> {
         [self.lists.sizes.head_dim, self.lists.sizes.value_dim].map(Vector::new)
     }
 
-    fn note(&self, row: Row) -> &Note {
-        &self.notes[row.place(self.lists.sizes.rows())]
+    fn row_stats(&self, row: Row) -> &RowStats {
+        &self.stats[row.place(self.lists.sizes.rows())]
     }
 
     fn round(&self, x: f64) -> f64 {

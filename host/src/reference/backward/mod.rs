@@ -2,7 +2,7 @@
 
 mod compare;
 mod compute;
-mod notes;
+mod stats;
 #[cfg(test)]
 mod tests;
 

@@ -10,7 +10,7 @@ use core::marker::PhantomData;
 pub type StationaryTile<C> = Shared<<C as Config>::Element, N<64>, <C as Config>::Dim>;
 pub type StreamedTile<C> = Shared<<C as Config>::Element, <C as Config>::Block, <C as Config>::Dim>;
 
-/// The rings of a block: the streamed blocks, each warpgroup's own rows, and the tiles to work on.
+/// The pipelines of a CTA: the streamed blocks, each warpgroup's stationary rows, and the tiles to work on.
 pub struct Layout<C>(PhantomData<C>);
 
 impl<C: Config> Layout<C> {
@@ -29,15 +29,15 @@ impl<C: Config> Layout<C> {
     /// Sets up the barriers.
     ///
     /// # Safety
-    /// Every thread calls it first, and then the block synchronises.
+    /// Every thread calls it first, and then the CTA synchronises.
     #[inline]
     pub unsafe fn init() {
-        // Where there are notes, a warp of its own loads them.
+        // In a pass over keys, a separate warp loads the row statistics.
         let (stats, threads) = (C::PASS.is_over_keys() as u32, GROUPS * Warpgroup::THREADS);
         if arch::thread_idx() == 0 {
             Self::streamed().init(1 + 32 * stats, threads);
             for group in 0..GROUPS {
-                Self::own(group).init(1, Warpgroup::THREADS);
+                Self::stationary(group).init(1, Warpgroup::THREADS);
             }
             Self::jobs().init(1, threads + 32 * (2 + stats));
             Self::fixup().init();
@@ -51,7 +51,7 @@ impl<C: Config> Layout<C> {
     }
 
     #[inline]
-    pub fn own(group: u32) -> Pipeline {
+    pub fn stationary(group: u32) -> Pipeline {
         let stages = C::PASS.stationary_stages;
         let barriers = Self::STATIONARY_BARRIERS + group * Pipeline::barrier_bytes(stages);
         Pipeline::at(

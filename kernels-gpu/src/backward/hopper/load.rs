@@ -1,4 +1,4 @@
-//! The three loading warps. Each function is one warp's whole life, and needs that warp converged, the layout
+//! The three loading warps. Each function is all that one warp does, and needs that warp converged, the layout
 //! initialised and `params` at `address`.
 
 use super::GROUPS;
@@ -25,10 +25,10 @@ fn locate(address: u64, index: u32, panel: u32, [head, token, batch]: [u32; 3]) 
 
 #[inline]
 fn streamed_corner<C: Config>(params: &Params, tile: &WorkTile, head: u32, block: u32) -> [u32; 3] {
-    [tile.kv_head * params.heads + head, tile.sequence.first_key + block * C::Block::N as u32, tile.sequence.slab]
+    [tile.kv_head * params.heads + head, tile.sequence.first_key + block * C::Block::N as u32, tile.sequence.cache_row]
 }
 
-/// Loads the streamed blocks. Rows past a sequence's end must become zeros, since a weight of zero would not cancel a NaN.
+/// Loads the streamed blocks. Rows past a sequence's end must become zeros, since a P of zero would not cancel a NaN.
 #[inline]
 pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
     let (mut jobs, mut stages) = (Receiver::new(Layout::<C>::jobs()), Producer::new(Layout::<C>::streamed()));
@@ -71,7 +71,7 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
     }
 }
 
-/// Loads the notes of streamed queries.
+/// Loads the row statistics of streamed queries.
 #[inline]
 pub unsafe fn stats<C: Config>(params: &Params) {
     let (mut jobs, mut stages) = (Receiver::new(Layout::<C>::jobs()), Producer::new(Layout::<C>::streamed()));
@@ -94,11 +94,11 @@ pub unsafe fn stats<C: Config>(params: &Params) {
     }
 }
 
-/// Loads each warpgroup's own rows, and brings what a tile needs first into L2 as soon as it is drawn.
+/// Loads each warpgroup's stationary rows, and brings what a tile needs first into L2 as soon as it is scheduled.
 #[inline]
-pub unsafe fn own<C: Config>(params: &Params, address: u64) {
+pub unsafe fn stationary<C: Config>(params: &Params, address: u64) {
     let mut jobs = Receiver::new(Layout::<C>::jobs());
-    let mut pipelines = [0, 1].map(|group| Producer::new(Layout::<C>::own(group)));
+    let mut pipelines = [0, 1].map(|group| Producer::new(Layout::<C>::stationary(group)));
     // The first tile is wanted at once, and would only queue behind its own prefetch.
     let mut is_ahead = false;
     let panels = StationaryTile::<C>::PANELS;

@@ -1,4 +1,4 @@
-//! A pass for Hopper: a persistent block, in which one warpgroup loads and two each own 64 rows.
+//! A pass for Hopper: a persistent CTA, in which one warpgroup loads and two consumers each take 64 rows.
 
 mod consumer;
 mod layout;
@@ -15,12 +15,12 @@ pub const FAMILY: Family = Family::Sm90;
 pub const BLOCKS: u32 = 1;
 const GROUPS: u32 = 2;
 
-/// The threads of a block.
+/// The threads of a CTA.
 pub(crate) const fn threads<C: Config>() -> u32 {
     Warpgroup::THREADS + 32 * C::PASS.warps
 }
 
-/// The shared memory of a block.
+/// The shared memory of a CTA.
 pub(crate) const fn shared_bytes<C: Config>() -> u32 {
     Layout::<C>::BYTES
 }
@@ -28,8 +28,8 @@ pub(crate) const fn shared_bytes<C: Config>() -> u32 {
 /// One thread of the kernel.
 ///
 /// # Safety
-/// The launch has [`threads`] and [`shared_bytes`], and at most one block for each tile. `params` is at `address` and
-/// describes valid tensors and notes, and its schedule and maps were made for this pass.
+/// The launch has [`threads`] and [`shared_bytes`], and at most one CTA for each tile. `params` is at `address` and
+/// describes valid tensors and row statistics, and its schedule and maps were made for this pass.
 #[inline]
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
     let warp = warp();
@@ -45,9 +45,9 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
         }
         match warp {
             0 => load::streamed::<C>(params, address),
-            1 => load::own::<C>(params, address),
+            1 => load::stationary::<C>(params, address),
             2 => load::stats::<C>(params),
-            _ => queue::deal(&params.schedule, &params.window, C::Block::N as u32, Layout::<C>::jobs()),
+            _ => queue::run_scheduler(&params.schedule, &params.window, C::Block::N as u32, Layout::<C>::jobs()),
         }
     } else {
         if is_wide {

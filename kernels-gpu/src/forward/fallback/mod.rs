@@ -1,4 +1,4 @@
-//! What becomes of a row whose output is not finite although its P is, or that a group maximum has made inaccurate.
+//! The fallback, for a row whose output is not finite although its P is, or that a group maximum has made inaccurate.
 //!
 //! If the row sees a NaN or an infinity among the values, its result is right as it is. Otherwise it has met one behind
 //! the mask, where a P of 0 does not cancel it, or values so large that their sum overflowed. One warp then computes it
@@ -17,7 +17,7 @@ use crate::tile::{Extent, any, column};
 use crate::work::{Rows, SharedRows};
 use products::{Columns, Keys, LoadedValues, Output};
 
-/// The rows that the epilogue has stored but cannot vouch for: two bits for each of this lane's fragments.
+/// The rows that the epilogue has stored but that may be wrong: two bits for each of this lane's fragments.
 #[derive(Clone, Copy)]
 pub struct Suspects(u32);
 
@@ -47,7 +47,7 @@ impl Suspects {
     }
 }
 
-/// Mends the first fragment of the `suspects`.
+/// Recomputes, where needed, the `suspects` of the first fragment.
 ///
 /// # Safety
 /// The warp is converged and has stored the rows, and `params` describes the tensors that they are in.

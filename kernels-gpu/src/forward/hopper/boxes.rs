@@ -1,4 +1,5 @@
-//! A block of keys or values as TMA boxes: one for each panel, or in a paged cache for each panel of each part of a page.
+//! A block of keys or values as TMA boxes: one for each panel, or in a paged cache for each panel of each part of a
+//! page.
 //!
 //! Every function needs a converged warp, and the tensors and maps that the parameters describe.
 
@@ -57,10 +58,10 @@ impl<'a> Boxes<'a> {
             if holder == 32 {
                 (own, holder) = (Self::look_up(self.params, self.tile, self.start + row), 0);
             }
-            let [token, slab] = [own.row, own.slab].map(|coordinate| arch::shuffle(coordinate, holder));
+            let [token, page] = [own.row, own.page].map(|coordinate| arch::shuffle(coordinate, holder));
             if arch::elect_one() {
                 for panel in 0..panels {
-                    visit([panel * columns, self.tile.kv_head, token, slab, 0].map(|x| x as i32), panel, row);
+                    visit([panel * columns, self.tile.kv_head, token, page, 0].map(|x| x as i32), panel, row);
                 }
             }
             (row, holder) = (row + self.params.box_keys, holder + 1);

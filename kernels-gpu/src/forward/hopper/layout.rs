@@ -19,7 +19,7 @@ type OnesPanel<C> = Shared<<C as Config>::Element, <C as Config>::Keys, N<64>>;
 /// The ones for a product of their own, or after each panel of transposed values.
 type OnesTile<C> = Shared<<C as Config>::Element, N<8>, N<64>>;
 
-/// The rings of a block: keys, values, each warpgroup's queries, and the tiles to work on. Also the [`SecondLevel`].
+/// The pipelines of a CTA: keys, values, each warpgroup's queries, and the tiles to work on. Also the [`SecondLevel`].
 pub struct Layout<C> {
     base: u32,
     config: PhantomData<C>,
@@ -57,7 +57,7 @@ impl<C: Config> Layout<C> {
     /// Sets up the barriers and the ones.
     ///
     /// # Safety
-    /// Every thread calls it first, and then the block synchronises.
+    /// Every thread calls it first, and then the CTA synchronises.
     #[inline]
     pub unsafe fn init(&self) {
         let consumer_warps = C::VARIANT.warps;

@@ -1,4 +1,4 @@
-//! The three loading warps. Each function is one warp's whole life, and needs that warp converged, the layout
+//! The three loading warps. Each function is all that one warp does, and needs that warp converged, the layout
 //! initialised and the maps at `address`.
 
 use super::boxes::Boxes;
@@ -27,7 +27,7 @@ pub unsafe fn keys<C: Config>(params: &Forward, address: u64, layout: &Layout<C>
     }
 }
 
-/// Loads the values. Rows past a sequence's end must become zeros, since a weight of zero would not cancel a NaN.
+/// Loads the values. Rows past a sequence's end must become zeros, since a P of zero would not cancel a NaN.
 #[inline]
 pub unsafe fn values<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
     let (mut jobs, mut stages) = (Receiver::new(layout.jobs()), Producer::new(layout.values()));
@@ -80,7 +80,7 @@ fn for_each_transposed<C: Config>(params: &Forward, tile: &WorkTile, block: u32,
     }
 }
 
-/// Loads the queries, and brings what a tile needs first into L2 as soon as it is drawn.
+/// Loads the queries, and brings what a tile needs first into L2 as soon as it is scheduled.
 #[inline]
 pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
     let map = address + offset_of!(Maps, q) as u64;
@@ -91,7 +91,7 @@ pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout
     while jobs.has_job(0) {
         let Job { tile, blocks } = jobs.job();
         let corner = |group: u32, panel: u32| {
-            let token = tile.sequence.first_query + tile.token + ((64 * group) >> tile.pack);
+            let token = tile.sequence.first_query + tile.token + ((64 * group) >> tile.pack_log2);
             [panel * QueryTile::<C>::PANEL_COLUMNS, tile.head, token, tile.sequence.batch, 0].map(|x| x as i32)
         };
         if is_ahead {

@@ -1,7 +1,7 @@
-//! The forward kernel for Hopper: a persistent, warp-specialised block on TMA and wgmma.
+//! The forward kernel for Hopper: a persistent, warp-specialised CTA on TMA and wgmma.
 //!
-//! The first warpgroup loads, with one warp each for K, V and Q, and one that draws the tiles. Each other warpgroup
-//! attends 64 queries.
+//! The first warpgroup loads, with one warp each for K, V and Q, and one for the tile scheduler. Each other warpgroup
+//! is a consumer of 64 queries.
 
 mod boxes;
 mod consumer;
@@ -19,12 +19,12 @@ use crate::tile::{Warpgroup, warp};
 
 pub const FAMILY: Family = Family::Sm90;
 
-/// The threads of a block.
+/// The threads of a CTA.
 pub const fn threads<C: Config>() -> u32 {
     (1 + C::VARIANT.groups()) * Warpgroup::THREADS
 }
 
-/// The shared memory of a block.
+/// The shared memory of a CTA.
 pub const fn shared_bytes<C: Config>() -> u32 {
     Layout::<C>::BYTES
 }
@@ -32,8 +32,8 @@ pub const fn shared_bytes<C: Config>() -> u32 {
 /// One thread of the kernel.
 ///
 /// # Safety
-/// The launch has [`threads`] and [`shared_bytes`], and at most one block for each tile. The maps are at `address`, `params`
-/// describes valid tensors, and its schedule and maps were made for this variant.
+/// The launch has [`threads`] and [`shared_bytes`], and at most one CTA for each tile. The maps are at `address`,
+/// `params` describes valid tensors, and its schedule and maps were made for this variant.
 #[inline]
 pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
     let layout = Layout::<C>::new();
@@ -52,7 +52,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
             2 => load::queries(params, address, &layout),
-            _ => queue::deal(&params.schedule, &params.window, C::VARIANT.keys as u32, layout.jobs()),
+            _ => queue::run_scheduler(&params.schedule, &params.window, C::VARIANT.keys as u32, layout.jobs()),
         }
     } else {
         match C::VARIANT.groups() {

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::raw::Sizes;
 
 /// The options that act on single scores.
-pub(super) struct Scoring {
+pub(super) struct ScoreMod {
     pub scale: f64,
     softcap: f64,
     heads: usize,
@@ -17,7 +17,7 @@ pub(super) struct Scoring {
     dropout: Option<Dropout>,
 }
 
-impl Scoring {
+impl ScoreMod {
     pub fn of(call: &Reference, sizes: &Sizes) -> Result<Self> {
         let [slopes, sinks] =
             [call.inputs.alibi_slopes, call.inputs.sinks].map(|array| array.map_or(Vec::new(), |list| list.elements()));
@@ -42,7 +42,7 @@ impl Scoring {
     }
 
     /// The factor that dropout puts on a probability.
-    pub fn kept(&self, placed: &Placed, position: usize) -> f64 {
+    pub fn dropout_factor(&self, placed: &Placed, position: usize) -> f64 {
         self.dropout.as_ref().map_or(1.0, |dropout| dropout.factor(placed, position))
     }
 }
