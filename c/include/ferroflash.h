@@ -82,10 +82,10 @@ typedef struct ferroflash_forward_args {
   // With `v_cache`, the cache to append to and then attend to. `k` and `v` are then the new tokens.
   struct ferroflash_tensor k_cache;
   struct ferroflash_tensor v_cache;
-  // With `rotary_sin`, (positions, turned columns / 2): turns the appended keys and the queries.
+  // With `rotary_sin`, (positions, rotated columns / 2): rotates the appended keys and the queries.
   struct ferroflash_tensor rotary_cos;
   struct ferroflash_tensor rotary_sin;
-  // Pairs the columns (2t, 2t + 1), and not (t, t + turned columns / 2).
+  // Pairs the columns (2t, 2t + 1), and not (t, t + rotated columns / 2).
   ferroflash_flag rotary_interleaved;
   // Query i sees the keys up to i + seqlen_k - seqlen_q.
   ferroflash_flag causal;
@@ -105,7 +105,7 @@ typedef struct ferroflash_forward_args {
   float dropout_p;
   ferroflash_arch arch;
   ferroflash_softmax softmax;
-  // The most pieces into which a query's keys are cut, up to 128. 0 balances them over the device.
+  // The most splits of a query's keys (split-KV), up to 128. 0 balances them over the device.
   uint32_t splits;
   // A sequence's bits do not depend on the rest of the batch.
   ferroflash_flag batch_invariant;
@@ -173,7 +173,7 @@ typedef struct ferroflash_merge_args {
 // The row sums on the tensor cores.
 #define FERROFLASH_SOFTMAX_TENSOR 2
 
-// Scaling, rescaling and the row sums on the tensor cores.
+// The row sums on the tensor cores, and on sm80 also a share of the scaling and rescaling.
 #define FERROFLASH_SOFTMAX_TENSOR_FULL 3
 
 // The call succeeded.

@@ -22,7 +22,7 @@ pub const FERROFLASH_SOFTMAX_AUTO: Softmax = 0;
 pub const FERROFLASH_SOFTMAX_VECTOR: Softmax = 1;
 /// The row sums on the tensor cores.
 pub const FERROFLASH_SOFTMAX_TENSOR: Softmax = 2;
-/// Scaling, rescaling and the row sums on the tensor cores.
+/// The row sums on the tensor cores, and on sm80 also a share of the scaling and rescaling.
 pub const FERROFLASH_SOFTMAX_TENSOR_FULL: Softmax = 3;
 
 /// The meaning of `value`, from a list of `CONSTANT => meaning`. A refusal lists the constants.

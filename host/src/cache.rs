@@ -1,4 +1,4 @@
-//! How a call finds its keys in a KV cache, and turns new ones by rotary embedding.
+//! How a call finds its keys in a KV cache, and rotates new ones by rotary embedding.
 
 use crate::Result;
 
@@ -77,7 +77,7 @@ pub struct Rotary<T> {
 }
 
 impl<T> Rotary<T> {
-    /// Turns the pairs of columns `(2t, 2t + 1)` among the first `r`, a multiple of 16. Both tables are
+    /// Rotates the pairs of columns `(2t, 2t + 1)` among the first `r`, a multiple of 16. Both tables are
     /// (positions, r / 2), in the type of `q`. A position past their end takes their last row.
     pub fn interleaved(cos: impl Into<T>, sin: impl Into<T>) -> Self {
         Self { cos: cos.into(), sin: sin.into(), interleaved: true }

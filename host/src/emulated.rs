@@ -32,7 +32,7 @@ impl Emulator {
         Self { seed, ..self }
     }
 
-    /// Calls `progress(blocks done, blocks in all)` from the worker threads during each launch.
+    /// Calls `progress(CTAs done, CTAs in all)` from the worker threads during each launch.
     pub fn progress(self, progress: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
         Self { progress: Arc::new(progress), ..self }
     }

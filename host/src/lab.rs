@@ -1,4 +1,4 @@
-//! What the ablation, the tuning sweep and the guard's tests need to know of the kernels. Not a stable interface.
+//! What the ablation, the tuning sweep and the fallback's tests need to know of the kernels. Not a stable interface.
 
 use crate::raw::Workspace;
 use crate::{Arch, Attention, DType, Device, Overrides, Plan, Result, Tensor};
@@ -16,7 +16,7 @@ pub fn kernels() -> impl Iterator<Item = Kernel> {
 }
 
 /// The names of this build's backward kernels that run only when [`Overrides::kernel`] asks for one, in place of the
-/// shipped pass that makes the same gradients.
+/// shipped pass that computes the same gradients.
 pub fn backward_experiments() -> impl Iterator<Item = &'static str> {
     let kernels = variants::BACKWARD_KERNELS.iter().map(|backward| &backward.kernel);
     kernels.filter(|kernel| kernel.purpose == Purpose::Experiment).map(|kernel| kernel.name)
@@ -62,7 +62,7 @@ impl Kernel {
         self.0.variant
     }
 
-    /// Whether the two have the same tiles and take turns alike, so that their softmax is what sets them apart.
+    /// Whether the two have the same tiles and ping-pong, so that their softmax is what sets them apart.
     pub fn has_tiles_of(self, other: Self) -> bool {
         let tiles = |kernel: Self| {
             let Variant { head_dim, value_dim, keys, warps, fragments, holds_queries, drops, has_ping_pong, .. } =
@@ -105,11 +105,11 @@ impl Kernel {
     }
 }
 
-/// Runs a forward pass, and returns the number of rows that the softmax's guard had computed again.
+/// Runs a forward pass, and returns the number of rows that the fallback computed again.
 pub fn redone_rows(device: &Device, call: Attention) -> Result<usize> {
     let call = call.options(call.options.overrides(Overrides { counts_redone: true, ..call.options.overrides }));
     let (plan, sizes) = (device.plan(&call)?, call.sizes()?);
-    // The decoding kernel has no guard, and no counter.
+    // The decoding kernel has no fallback, and no counter.
     if plan.forward().is_none() {
         return Ok(0);
     }

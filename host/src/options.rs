@@ -30,7 +30,7 @@ pub enum Softmax {
     Vector,
     /// The row sums on the tensor cores.
     Tensor,
-    /// Scaling, rescaling and the row sums on the tensor cores.
+    /// The row sums on the tensor cores, and on sm80 also a share of the scaling and rescaling.
     TensorFull,
 }
 
@@ -82,7 +82,7 @@ pub struct Options {
     pub arch: Arch,
     /// The softmax mode.
     pub softmax: Softmax,
-    /// Into how many pieces, at most, each query's keys are cut: 1 to 128. `None` balances the pieces over the device.
+    /// The most splits of each query's keys (split-KV): 1 to 128. `None` balances the splits over the device.
     /// More than 1 needs the `auto` or the `vector` softmax, and queries that are not e4m3.
     pub splits: Option<usize>,
     /// Whether a sequence's bits must not depend on the rest of the batch. It can cost speed and workspace.

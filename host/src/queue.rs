@@ -12,7 +12,7 @@ pub(crate) trait Queue {
     /// Clears `words` 32-bit words.
     fn zero(&mut self, address: u64, words: usize) -> Result<()>;
 
-    /// Runs `grid` blocks. `params` is the kernel's parameter struct. An empty grid is valid.
+    /// Runs `grid` CTAs. `params` is the kernel's parameter struct. An empty grid is valid.
     fn launch<P: Copy>(&mut self, kernel: &'static Kernel, grid: u32, params: &P) -> Result<()>;
 
     /// As [`Queue::launch`], for a kernel that waits for the one before it by itself, and so may start sooner.

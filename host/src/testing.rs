@@ -27,7 +27,7 @@ pub unsafe fn load(device: &Device, kernel: &'static Kernel, images: &[Image]) -
     }
 }
 
-/// Runs `grid` blocks of a kernel, and waits for them.
+/// Runs `grid` CTAs of a kernel, and waits for them.
 ///
 /// # Safety
 /// `P` must be the kernel's parameter struct. The kernel may touch only `memory`: tensors of `device` that nothing

@@ -42,9 +42,9 @@ def attention(
     softcap=0.0,
     alibi_slopes=None,
     sinks=None,
-    gains=1.0,
+    keep_scales=1.0,
 ):
-    """The output and the LSE of f64 tensors on the CPU. `gains` are dropout's factors."""
+    """The output and the LSE of f64 tensors on the CPU. `keep_scales` are dropout's factors."""
     (batch, queries, heads, dim), keys = q.shape, k.shape[1]
     k, v = (tensor.repeat_interleave(heads // k.shape[2], 2) for tensor in (k, v))
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * (dim**-0.5 if softmax_scale is None else softmax_scale)
@@ -59,7 +59,7 @@ def attention(
     # A finite stand-in for no sink keeps NaN out of the rows that see nothing.
     sink = torch.full((heads,), -1e300, dtype=torch.float64) if sinks is None else sinks
     lse = torch.cat([scores, sink[:, None, None].expand(batch, heads, queries, 1)], -1).logsumexp(-1)
-    weights = rounded((scores - lse[..., None]).exp()) * gains
+    weights = rounded((scores - lse[..., None]).exp()) * keep_scales
     return rounded(torch.einsum("bhij,bjhd->bihd", weights, v)), lse.masked_fill(lse < -1e299, -torch.inf)
 
 

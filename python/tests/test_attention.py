@@ -22,7 +22,7 @@ CASES = {
     "plain": ({}, {}),
     "f16": ({"dtype": torch.float16}, {"causal": True}),
     "several tiles": ({"batch": 1, "queries": 150, "keys": 150, "dim": 128}, {"causal": True}),
-    "blind rows": ({"queries": 37, "keys": 5}, {"causal": True}),
+    "fully masked rows": ({"queries": 37, "keys": 5}, {"causal": True}),
     "one query": ({"queries": 1}, {}),
     "window": ({}, {"window_size": (5, 2)}),
     "huge window": ({"queries": 4, "keys": 2}, {"window_size": [1, 2**40]}),
@@ -138,11 +138,11 @@ def test_dropout(device):
         return flash_attn_func(*tensors, dropout_p=0.25, return_lse=True)
 
     q, k, v = qkv(device, keys=32)
-    # With the identity for values, the output is the weights.
+    # With the identity for values, the output is P.
     weights, _ = ours(q, k, torch.eye(32).to(v)[None, :, None].expand_as(v))
     kept = (weights != 0).transpose(1, 2).cpu()
     assert kept.double().mean() == pytest.approx(0.75, abs=0.03)
-    check(ours, partial(attention, gains=kept.double() / 0.75), [q, k, v])
+    check(ours, partial(attention, keep_scales=kept.double() / 0.75), [q, k, v])
     assert not torch.equal(flash_attn_func(q, k, v, 0.25), flash_attn_func(q, k, v, 0.25))
 
 

@@ -11,7 +11,7 @@ from reference import assert_equal, attention, compiled, exact, ints, packed_att
 
 E4M3 = torch.float8_e4m3fn
 SETTINGS = (0.0, None, True, -1, -1, 0.0, "auto", "auto")
-# In norm. Weights in e4m3 cost about 2.5%, and those in bf16 0.3%.
+# In norm. P in e4m3 costs about 2.5%, and in bf16 0.3%.
 FP8, WIDENED = 0.04, 0.008
 
 

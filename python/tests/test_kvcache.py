@@ -61,7 +61,7 @@ def test_packed_queries_over_pages(device):
     check(varlen, reference, [q[0], k, v], False)
 
 
-def turned(tensor, cos, sin, starts, interleaved):
+def rotated(tensor, cos, sin, starts, interleaved):
     positions = starts[:, None].long() + torch.arange(tensor.shape[1], device=tensor.device)
     cos, sin, pairs = cos[positions, None].float(), sin[positions, None].float(), cos.shape[1]
     columns = (
@@ -81,7 +81,7 @@ def test_appending(device, interleaved):
         angles = 6 * torch.rand(37, 8)
         cos, sin = angles.cos().to(q), angles.sin().to(q)
         rotary = {"rotary_cos": cos, "rotary_sin": sin, "rotary_interleaved": interleaved}
-        expected_q, expected_k = (turned(tensor, cos, sin, lengths, interleaved) for tensor in (q, k))
+        expected_q, expected_k = (rotated(tensor, cos, sin, lengths, interleaved) for tensor in (q, k))
     for row, start in enumerate([20, 0]):
         caches[0][row, start : start + 3], caches[1][row, start : start + 3] = expected_k[row], v[row]
 

@@ -50,10 +50,10 @@ pub struct ForwardArgs {
     /// With `v_cache`, the cache to append to and then attend to. `k` and `v` are then the new tokens.
     pub k_cache: Tensor,
     pub v_cache: Tensor,
-    /// With `rotary_sin`, (positions, turned columns / 2): turns the appended keys and the queries.
+    /// With `rotary_sin`, (positions, rotated columns / 2): rotates the appended keys and the queries.
     pub rotary_cos: Tensor,
     pub rotary_sin: Tensor,
-    /// Pairs the columns (2t, 2t + 1), and not (t, t + turned columns / 2).
+    /// Pairs the columns (2t, 2t + 1), and not (t, t + rotated columns / 2).
     pub rotary_interleaved: Flag,
     /// Query i sees the keys up to i + seqlen_k - seqlen_q.
     pub causal: Flag,
@@ -73,7 +73,7 @@ pub struct ForwardArgs {
     pub dropout_p: f32,
     pub arch: Arch,
     pub softmax: Softmax,
-    /// The most pieces into which a query's keys are cut, up to 128. 0 balances them over the device.
+    /// The most splits of a query's keys (split-KV), up to 128. 0 balances them over the device.
     pub splits: u32,
     /// A sequence's bits do not depend on the rest of the batch.
     pub batch_invariant: Flag,

@@ -228,7 +228,7 @@ pub struct StudyArgs {
     /// With --tune: only the kernels whose names contain one of these
     #[arg(long, value_name = "SUBSTRING,..", value_delimiter = ',')]
     pub kernel: Vec<String>,
-    /// With --tune: how blocks get their tiles
+    /// With --tune: the tile scheduler, static (fixed) or dynamic (counter)
     #[arg(long, value_delimiter = ',', conflicts_with = "BackwardArgs")]
     pub deal: Vec<Deal>,
     /// With --tune: KV heads whose tiles are sorted together at the end

@@ -22,7 +22,7 @@ impl Uploaded {
         Ok([q?, k?, v?])
     }
 
-    /// Runs a pass of its own, and counts the rows that the guard redid.
+    /// Runs a pass of its own, and counts the rows that the fallback computed again.
     pub fn redone_rows(&self, shape: &Shape, options: Options) -> Result<usize> {
         let (device, [q, k, v]) = (self.tensors[0].device(), self.views(shape)?);
         let extras = shape.extras.upload(device)?;

@@ -39,7 +39,7 @@ pub struct FeatureArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Splitting")]
 pub struct SplitArgs {
-    /// Cut each query's keys into at most this many pieces, 1 to 128 [default: as balances the device]
+    /// Divide each query's keys into at most this many splits, 1 to 128 [default: as balances the device]
     #[arg(long, value_name = "N")]
     pub splits: Option<usize>,
     /// Make a sequence's bits independent of the rest of the batch

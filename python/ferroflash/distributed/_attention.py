@@ -101,7 +101,7 @@ class _RingAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, causal: bool, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
-        # A backward pass over a part of the keys cannot correct an LSE that comes from rounded weights.
+        # A backward pass over a part of the keys cannot correct an LSE that comes from a rounded P.
         exact = {"softmax": "vector"} if ring.size > 1 and any(ctx.needs_input_grad) else {}
         out, lse = forward(q, k, v, ring, causal, options | exact)
         ctx.save_for_backward(q, k, v, out, lse)

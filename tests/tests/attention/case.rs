@@ -220,15 +220,15 @@ impl Case {
     }
 
     /// For each query token, whether it sees a key.
-    pub fn sighted(&self) -> Vec<bool> {
+    pub fn sees_keys(&self) -> Vec<bool> {
         let options = self.options();
-        let mut sighted = vec![false; self.batch * self.seqlen_q];
+        let mut sees_keys = vec![false; self.batch * self.seqlen_q];
         for [queries, keys] in self.sequences() {
             for token in queries.clone() {
-                sighted[token] = !options.visible_keys(token - queries.start, queries.len(), keys.len()).is_empty();
+                sees_keys[token] = !options.visible_keys(token - queries.start, queries.len(), keys.len()).is_empty();
             }
         }
-        sighted
+        sees_keys
     }
 
     /// For each key token, whether a query sees it.

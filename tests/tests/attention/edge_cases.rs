@@ -40,7 +40,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     }
 }
 
-/// Several tiles of work for each block of a persistent kernel, of unequal lengths under a causal mask.
+/// Several tiles of work for each CTA of a persistent kernel, of unequal lengths under a causal mask.
 pub fn crowded(device: &Device) -> Case {
     let multiprocessors = device.limits().multiprocessors as usize;
     let case = if device.is_emulator() || is_light() {

@@ -50,7 +50,7 @@ pub fn add(suite: &mut Suite, config: Config) {
         return;
     }
     let strategy = |longest| in_e4m3(any_case(4 * longest), true);
-    suite.add_gpu("fp8::sweep_of_stretches", move |device| sweep(device, config, SHARDS, strategy, check));
+    suite.add_gpu("fp8::sweep_of_flush_intervals", move |device| sweep(device, config, SHARDS, strategy, check));
     suite.add("fp8::long_sums_keep_growing", move |device| long_sums_keep_growing(device, config));
     suite.add("fp8::a_peak_does_not_flush_the_rest", move |device| a_peak_does_not_flush_the_rest(device, config));
     suite.add("fp8::a_nan_is_not_saturated", move |device| a_nan_is_not_saturated(device, config));
@@ -103,7 +103,7 @@ pub fn in_e4m3(cases: impl Strategy<Value = Case>, queries: bool) -> impl Strate
     })
 }
 
-/// The reference rises and falls across settlements, which a window moves.
+/// The row max rises and falls across flushes, which a window moves.
 fn moving_maximum() -> Vec<Case> {
     let ramp = |step, head_dim| Case { head_dim, values: Values::Ramp { step }, ..Case::new(9, 2300) };
     let peak =
@@ -150,7 +150,7 @@ fn relative_error(call: &Fp8Call, wanted: f32) -> Result<f32> {
         .unwrap_or(f32::NAN))
 }
 
-/// Equal values under weights of all sizes. With one level of accumulation the output is short by a third or more.
+/// Equal values under P of all sizes. With one level of accumulation the output is short by a third or more.
 /// Only at a million keys would the second level stop growing too, if it dropped what its rounding leaves out.
 fn long_sums_keep_growing(device: &Device, config: Config) -> Result<()> {
     let sizes: &[(usize, usize, f32)] = match (device.is_emulator(), is_light()) {
@@ -169,7 +169,7 @@ fn long_sums_keep_growing(device: &Device, config: Config) -> Result<()> {
 }
 
 /// The first key that is visited is 2^19 times heavier than each of the others, and only their values are not zero.
-/// Under its reference all their weights would round to zero; only the few in its own stretch may.
+/// Under its row max all their P would round to zero; only the few in its own flush interval may.
 fn a_peak_does_not_flush_the_rest(device: &Device, config: Config) -> Result<()> {
     let (keys, dim, gap) = (6 * 1024 + 128, 64, 13.0);
     let case = Case { fp8: Some(Fp8::UNSCALED), head_dim: dim, scale: Some(1.0), ..Case::new(1, keys) };

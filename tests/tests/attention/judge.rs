@@ -46,8 +46,8 @@ pub fn judge<T: Element>(
     // These hold for the rows that the reference skipped too, and the last is stricter than the rule.
     ensure!(out.iter().all(|x| x.to_f32().is_finite()), "out has a NaN or an infinity");
     ensure!(lse.iter().all(|&x| x < f32::INFINITY), "lse has a NaN or +inf");
-    let sighted = case.sighted();
-    for (token, row) in out.chunks(heads * dim).enumerate().filter(|&(token, _)| !sighted[token]) {
+    let sees_keys = case.sees_keys();
+    for (token, row) in out.chunks(heads * dim).enumerate().filter(|&(token, _)| !sees_keys[token]) {
         ensure!(row.iter().all(|x| x.to_f32() == 0.0), "token {token} sees no key, but its output is not 0");
     }
     Ok(())

@@ -31,7 +31,7 @@ pub fn add(suite: &mut Suite, config: Config) {
 fn runs(device: &Device, config: Config, kernel: Kernel) -> Result<()> {
     let variant = kernel.variant();
     let keys = variant.stages as usize * variant.keys + 17;
-    // e4m3 settles its sums after each 1024 keys.
+    // e4m3 flushes its sums after each 1024 keys.
     let most_keys = if kernel.dtype() == DType::E4m3 { 2100 } else { keys };
     let dress = |case| Case {
         dtype: kernel.dtype().output(),
@@ -53,7 +53,11 @@ fn runs(device: &Device, config: Config, kernel: Kernel) -> Result<()> {
 fn launch_choices_change_no_bit(device: &Device, config: Config) -> Result<()> {
     let odd_tiles = Case { heads: 2, kv_heads: 2, ..Case::new(330, 270) };
     let packed = Case { head_dim: 64, ..Case::packed(&[(200, 140), (0, 3), (5, 270)], [0, 3]).with_every_option() };
-    let launch = |heads, draws| Overrides { tail_heads: Some(heads), draws_tiles: Some(draws), ..Overrides::default() };
+    let launch = |heads, is_dynamic| Overrides {
+        tail_heads: Some(heads),
+        draws_tiles: Some(is_dynamic),
+        ..Overrides::default()
+    };
     let mut differing = Vec::new();
     for case in [crowded(device), odd_tiles, Case { window: (Some(70), Some(9)), ..odd_tiles }, packed] {
         let expected = check(device, config, &Case { overrides: launch(1, false), ..case })?;

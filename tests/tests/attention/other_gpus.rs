@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use ferroflash::{Arch, Attention, DType, Device, Emulator, Limits, Plan, Softmax, Tensor, half::bf16};
 use ferroflash_tests::{Config, Suite};
 
-/// The name, the compute capability, and the KiB of shared memory that a block may have.
+/// The name, the compute capability, and the KiB of shared memory that a CTA may have.
 const GPUS: [(&str, (u32, u32), u32); 6] = [
     ("a100", (8, 0), 163),
     ("sm_86", (8, 6), 99),

@@ -42,7 +42,7 @@ pub fn add(suite: &mut Suite, config: Config) {
                 (dominant(KEYS - 1, 30_000.0), all),
                 (with(Values::Constant { q: 60_000.0, k: -60_000.0, v: None }), all),
                 (Case { scale: Some(3e8), ..Case::new(QUERIES, KEYS) }, all),
-                // The row max passes the size from which it is subtracted apart.
+                // The row max passes the size from which it is subtracted before scaling.
                 (Case { scale: Some(40.0), ..with(Values::Ramp { step: -2.0 }) }, None),
                 (Case { scale: Some(1.0), ..dominant(KEYS / 2, 50_000.0) }, all),
                 (Case { softcap: Some(1e4), ..deviation(8.0) }, None),

@@ -114,7 +114,7 @@ pub fn ablation(args: &BenchArgs, device: &Device, json: bool) -> Result<Report>
     Ok(method.report(entries, failures))
 }
 
-/// The share of all the problems' rows that the guard redoes, if there are rows.
+/// The share of all the problems' rows that the fallback computes again, if there are rows.
 fn share_redone(contender: &Contender, problems: &[(&Cell, &Uploaded)]) -> Result<Option<f64>> {
     let counts = problems.iter().map(|(cell, inputs)| inputs.redone_rows(&cell.shape, contender.options(cell)));
     let rows: usize = problems.iter().map(|(cell, _)| cell.shape.rows()).sum();

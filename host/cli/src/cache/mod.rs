@@ -80,12 +80,12 @@ impl KvCache {
         let old = sequences()
             .map(|(index, &end)| (index, end as usize + self.appended(index) - self.keys(index)..end as usize, false));
         for (sequence, positions, is_new) in new.chain(old) {
-            for place @ (slab, slot) in positions.map(|position| self.locate(sequence, position, slots)) {
+            for place @ (row_or_page, slot) in positions.map(|position| self.locate(sequence, position, slots)) {
                 if let Some(owner) = if is_new { owners.insert(place, sequence) } else { owners.get(&place).copied() } {
                     let (list, kind) =
                         if self.batch_idx.is_some() { ("cache_batch_idx", "row") } else { ("block_table", "page") };
                     refuse!(
-                        "{list} has sequence {owner} append to slot {slot} of {kind} {slab}, which sequence \
+                        "{list} has sequence {owner} append to slot {slot} of {kind} {row_or_page}, which sequence \
                          {sequence} also uses; expected slots of its own"
                     );
                 }

@@ -41,7 +41,7 @@ pub struct AppendArgs {
     /// First append a key and a value for each query
     #[arg(long, requires = "cache_seqlens", conflicts_with_all = ["input", "packed_k"])]
     append: bool,
-    /// Turn this many columns of the queries and the new keys: a multiple of 16
+    /// Rotate this many columns of the queries and the new keys: a multiple of 16
     #[arg(long, value_name = "R", requires = "append", conflicts_with_all = ["input", "packed_k"])]
     rotary_dim: Option<usize>,
     /// Pair neighbouring columns, and not the two halves
@@ -104,12 +104,12 @@ impl CacheArgs {
 
         let page_size = self.page_size.map(|size| size as usize);
         let pages = page_size.map(|size| ends.iter().map(|end| end.div_ceil(size)).collect::<Vec<_>>());
-        let (slabs, slots) = match (&pages, &cache.batch_idx) {
+        let (rows_or_pages, slots) = match (&pages, &cache.batch_idx) {
             (Some(pages), _) => (pages.iter().sum(), page_size.unwrap_or(capacity)),
             (_, Some(rows)) => (rows.values.iter().max().map_or(0, |&row| row as usize + 1), capacity),
             _ => (batch, capacity),
         };
-        shape.inputs[1..].iter_mut().for_each(|extents| (extents[0], extents[1]) = (slabs, slots));
+        shape.inputs[1..].iter_mut().for_each(|extents| (extents[0], extents[1]) = (rows_or_pages, slots));
         if let Some(dim) = append.rotary_dim.filter(|&dim| dim == 0 || dim > head_dim || !dim.is_multiple_of(16)) {
             refuse!("--rotary-dim is {dim}; expected a multiple of 16, from 16 to the head dim, {head_dim}");
         }
@@ -144,7 +144,7 @@ fn list(
     Ok(values.transpose()?.map(Table::list))
 }
 
-/// The usual angles: pair `t` turns by `ROTARY_BASE^(-2t / dim)` at each position.
+/// The usual angles: pair `t` rotates by `ROTARY_BASE^(-2t / dim)` at each position.
 fn rotary_tables(dtype: DType, positions: usize, dim: usize) -> RotaryTables {
     let rates: Vec<_> = (0..dim / 2).map(|pair| ROTARY_BASE.powf(-2.0 * pair as f64 / dim as f64)).collect();
     let round = |x: f64| if dtype == DType::F16 { f16::from_f64(x).to_bits() } else { bf16::from_f64(x).to_bits() };

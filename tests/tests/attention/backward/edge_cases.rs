@@ -55,7 +55,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     });
 }
 
-/// In every pass, more tiles than a persistent kernel has blocks, and of unequal lengths.
+/// In every pass, more tiles than a persistent kernel has CTAs, and of unequal lengths.
 pub fn crowded(device: &Device) -> Case {
     let heads = device.limits().multiprocessors as usize / 2 + 1;
     let (queries, keys) = if is_light() { (130, 140) } else { (200, 270) };

@@ -56,7 +56,7 @@ fn every_dim() -> Vec<Case> {
     dims.map(|(head_dim, value_dim)| Case { head_dim, value_dim: Some(value_dim), ..case }).collect()
 }
 
-/// A tile of keys streams each head of its group, with that head's slope and notes.
+/// A tile of keys streams each head of its group, with that head's slope and row statistics.
 fn grouped_heads() -> Vec<Case> {
     let case = |(group, kv_heads, queries)| Case { heads: group * kv_heads, kv_heads, ..narrow(queries, 40) };
     let cases = [(3, 2, 1), (3, 1, 140), (7, 2, 20), (20, 1, 3)].map(case);

@@ -39,8 +39,8 @@ pub fn judge<T: Element>(training: &Training<T>, outputs: &Outputs<T>, gradients
     ensure!(comparison.passed(), "{comparison}");
 
     // These hold for the rows that the reference skipped too, and the last is stricter than the rule.
-    let (sighted, seen) = (case.sighted(), case.seen_keys());
-    for (index, (name, meets)) in [("dq", &sighted), ("dk", &seen), ("dv", &seen)].into_iter().enumerate() {
+    let (sees_keys, seen) = (case.sees_keys(), case.seen_keys());
+    for (index, (name, meets)) in [("dq", &sees_keys), ("dk", &seen), ("dv", &seen)].into_iter().enumerate() {
         let ([.., heads, dim], values) = (case.shapes()[index], &gradients.0[index]);
         ensure!(values.iter().all(|x| x.to_f32().is_finite()), "{name} has a NaN or an infinity");
         for (token, row) in values.chunks(heads * dim).enumerate().filter(|&(token, _)| !meets[token]) {

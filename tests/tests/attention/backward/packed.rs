@@ -14,11 +14,11 @@ use ferroflash::{
 use ferroflash_tests::{Config, Suite, is_light};
 
 pub fn add(suite: &mut Suite, config: Config) {
-    let blind = Case { causal: true, ..offsets(&[0, 76, 110, 256], &[0, 1, 2, 3], (256, 3)) };
+    let fully_masked = Case { causal: true, ..offsets(&[0, 76, 110, 256], &[0, 1, 2, 3], (256, 3)) };
     let far = [Layout::Far { axis: 1, stride: 1 << 24 }, Layout::Compact];
     let long = Case { head_dim: 64, ..Case::packed(&[(130, 130), (5, 9)], [0, 0]) };
     let tables = [
-        ("packed::more_queries_than_keys", vec![blind]),
+        ("packed::more_queries_than_keys", vec![fully_masked]),
         ("packed::empty_sequences", empty_sequences()),
         ("packed::rows_of_no_sequence", rows_of_no_sequence()),
         ("packed::more_than_32_sequences", vec![many(40, 5)]),

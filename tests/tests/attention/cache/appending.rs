@@ -2,7 +2,7 @@
 
 use super::{
     call::check_all,
-    case::{Append, Cached, Store, Turn, heads},
+    case::{Append, Cached, Rotation, Store, heads},
     reading::MIXED,
 };
 use crate::case::{Case, Fp8, Values};
@@ -35,7 +35,7 @@ fn appends() -> Vec<Cached> {
     ];
     let mut cases = vec![dense(2, 0), dense(0, 3), dense(35, 2), packed, Cached { store: stores[3], ..packed }];
     cases.extend(stores.map(|store| Cached { store, ..dense(2, 19) }));
-    // More heads than a block of threads copies at once.
+    // More heads than a CTA copies at once.
     cases.push(Cached::dense(Case { head_dim: 224, ..heads(10, 10) }, 1, &[3]).appending());
     cases
 }
@@ -58,10 +58,10 @@ fn quantised() -> Vec<Cached> {
 fn rotary() -> Vec<Cached> {
     let mut cases = Vec::new();
     for (interleaved, dtype) in [(false, DType::Bf16), (true, DType::Bf16), (false, DType::F16), (true, DType::F16)] {
-        let (kind, turn) = (Case { dtype, ..heads(2, 1) }, |dim| Some(Turn { dim, interleaved }));
+        let (kind, rotation) = (Case { dtype, ..heads(2, 1) }, |dim| Some(Rotation { dim, interleaved }));
         let dense = |kind, queries, new, dim| Cached {
             append: Some(Append::Tokens(new)),
-            rotary: turn(dim),
+            rotary: rotation(dim),
             ..Cached::dense(kind, queries, &[30, 0, 15])
         };
         let unmasked = Case { causal: false, ..kind };
@@ -70,7 +70,7 @@ fn rotary() -> Vec<Cached> {
             Cached { store: Store::INDEXED_AND_PADDED, ..dense(unmasked, 5, 3, 16) },
             dense(Case { window: (Some(9), None), head_dim: 72, ..unmasked }, 3, 0, 48),
             Cached {
-                rotary: turn(32),
+                rotary: rotation(32),
                 spare: Some([1, 2]),
                 ..Cached::packed(kind, &[(1, 20), (0, 4), (34, 9)]).appending()
             },

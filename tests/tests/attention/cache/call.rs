@@ -228,6 +228,6 @@ impl<T: Element, KV: Element> Call<T, KV> {
     fn rotary<U>(&self, [cos, sin]: [U; 2]) -> Option<Rotary<U>> {
         self.case
             .rotary
-            .map(|turn| if turn.interleaved { Rotary::interleaved(cos, sin) } else { Rotary::halves(cos, sin) })
+            .map(|rotation| if rotation.interleaved { Rotary::interleaved(cos, sin) } else { Rotary::halves(cos, sin) })
     }
 }

@@ -14,7 +14,7 @@ pub struct Cached {
     pub store: Store,
     pub append: Option<Append>,
     /// It needs `append`.
-    pub rotary: Option<Turn>,
+    pub rotary: Option<Rotation>,
     /// The least capacity of a sequence, and the fewest pages of a paged cache.
     pub least: [usize; 2],
     /// What the slots outside the sequences hold.
@@ -38,7 +38,7 @@ pub enum Append {
 
 /// The rotary embedding of the first `dim` columns.
 #[derive(Clone, Copy, Debug)]
-pub struct Turn {
+pub struct Rotation {
     pub dim: usize,
     pub interleaved: bool,
 }
@@ -64,9 +64,9 @@ impl Cached {
         Self { spare: None, ..Self::packed(kind, &keys.iter().map(|&keys| (queries, keys)).collect::<Vec<_>>()) }
     }
 
-    /// This case, appending a key for each query, and turning the first half of the columns.
+    /// This case, appending a key for each query, and rotating the first half of the columns.
     pub fn appending(self) -> Self {
-        let rotary = Some(Turn { dim: self.kind.head_dim / 2, interleaved: false });
+        let rotary = Some(Rotation { dim: self.kind.head_dim / 2, interleaved: false });
         Self { append: Some(Append::PerQuery), rotary, ..self }
     }
 

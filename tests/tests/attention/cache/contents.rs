@@ -1,7 +1,7 @@
 //! What a case's tensors hold before and after its call, worked out without the library.
 
 use super::{
-    case::{Cached, Turn},
+    case::{Cached, Rotation},
     lists::{Lists, PADS},
 };
 use crate::case::{Case, Shape};
@@ -19,16 +19,16 @@ pub struct Contents<T, KV> {
     pub before: [Vec<KV>; 2],
     pub after: [Vec<KV>; 2],
     pub cache_shapes: [Shape; 2],
-    /// Q, K and V of [`Cached::uncached`], already turned.
+    /// Q, K and V of [`Cached::uncached`], already rotated.
     pub uncached: (Vec<T>, [Vec<KV>; 2]),
 }
 
 impl<T: Element, KV: Element> Contents<T, KV> {
     pub fn new(case: &Cached, lists: &Lists) -> Result<Self> {
-        let (whole, [batch, seqlen_k]) = (case.uncached(), lists.slabs);
+        let (whole, [batch, seqlen_k]) = (case.uncached(), lists.kv_extents);
         let [_, k_cache, v_cache, _] = Case { batch, seqlen_k, ..case.kind }.shapes();
         let table_shape @ [positions, pairs] =
-            [lists.capacity() + whole.seqlen_q + 1, case.rotary.map_or(0, |turn| turn.dim / 2)];
+            [lists.capacity() + whole.seqlen_q + 1, case.rotary.map_or(0, |rotation| rotation.dim / 2)];
         let angles = || (0..positions * pairs).map(|n| (n / pairs) as f32 * 0.8f32.powi((n % pairs) as i32));
         let tables: [Vec<T>; 2] = [f32::cos, f32::sin].map(|f| angles().map(|angle| T::from_f32(f(angle))).collect());
         let mut inputs = [0, 1, 2].map(|index| filled(case.shapes()[index], f32::NAN));
@@ -36,9 +36,9 @@ impl<T: Element, KV: Element> Contents<T, KV> {
         let mut before = [k_cache, v_cache].map(|shape| filled(shape, case.stale));
         let mut after = before.clone();
 
-        let turned = |token: &[T], position| match case.rotary {
+        let rotated = |token: &[T], position| match case.rotary {
             Some(rotary) => {
-                token.chunks(whole.head_dim).flat_map(|head| turn(head, rotary, &tables, position)).collect()
+                token.chunks(whole.head_dim).flat_map(|head| rotate(head, rotary, &tables, position)).collect()
             }
             None => token.to_vec(),
         };
@@ -52,7 +52,7 @@ impl<T: Element, KV: Element> Contents<T, KV> {
                 put(
                     &mut uncached.0,
                     queries.start + index,
-                    &turned(query, pad + held + index * usize::from(is_masked)),
+                    &rotated(query, pad + held + index * usize::from(is_masked)),
                 );
             }
             for cache in 0..2 {
@@ -69,7 +69,7 @@ impl<T: Element, KV: Element> Contents<T, KV> {
                         None => put(&mut before[cache], slot, &stored(token)),
                     }
                     let token =
-                        &if cache == 0 && index >= held { stored(&turned(token, pad + index)) } else { stored(token) };
+                        &if cache == 0 && index >= held { stored(&rotated(token, pad + index)) } else { stored(token) };
                     put(&mut after[cache], slot, token);
                     put(&mut uncached.1[cache], keys.start + index, token);
                 }
@@ -96,13 +96,18 @@ fn sequence_values<T: Element>(case: &Cached, sequence: usize) -> [Vec<T>; 3] {
 }
 
 /// The products are exact in f32, so there is only one right result.
-fn turn<T: Element>(vector: &[T], Turn { dim, interleaved }: Turn, tables: &[Vec<T>; 2], position: usize) -> Vec<T> {
-    let mut turned = vector.to_vec();
+fn rotate<T: Element>(
+    vector: &[T],
+    Rotation { dim, interleaved }: Rotation,
+    tables: &[Vec<T>; 2],
+    position: usize,
+) -> Vec<T> {
+    let mut rotated = vector.to_vec();
     for pair in 0..dim / 2 {
         let [i, j] = if interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pair + dim / 2] };
         let [cos, sin] = tables.each_ref().map(|table| table[position * dim / 2 + pair].to_f32());
         let (x, y) = (vector[i].to_f32(), vector[j].to_f32());
-        (turned[i], turned[j]) = (T::from_f32(x * cos - y * sin), T::from_f32(x * sin + y * cos));
+        (rotated[i], rotated[j]) = (T::from_f32(x * cos - y * sin), T::from_f32(x * sin + y * cos));
     }
-    turned
+    rotated
 }

@@ -40,7 +40,7 @@ fn has_the_same_bits(device: &Device, config: Config, kind: Case, own @ (queries
     };
     let alone = Cached::dense(kind, queries, &[keys]);
     let expected = bits(device, &alone)?;
-    // Without the option, the long neighbour would move the cuts, and the large cache or the crowd the kernel.
+    // Without the option, the long neighbour would move the splits, and the large cache or the crowd the kernel.
     let mut crowd = vec![(0, 2); 45];
     (crowd[3], crowd[40]) = ((1, 90), own);
     let others = [

@@ -16,28 +16,28 @@ pub struct Lists {
     /// Those that the case has.
     pub values: [Option<Vec<i32>>; 5],
     /// The cache's pages or rows, and the slots in each.
-    pub slabs: [usize; 2],
-    /// The slabs that one sequence can have.
+    pub kv_extents: [usize; 2],
+    /// The pages or rows that one sequence can have.
     pub width: usize,
     batch: usize,
 }
 
 impl Lists {
-    /// Some slabs stay unused, and the table's entries past a sequence's last page are no pages.
+    /// Some pages or rows stay unused, and the table's entries past a sequence's last page are no pages.
     pub fn new(case: &Cached) -> Self {
         let (batch, is_padded) = (case.lengths.len(), matches!(case.store, Store::Rows { padded: true, .. }));
         let pad = |sequence: usize| if is_padded { [5, 0, 131, 16][sequence % 4] } else { 0 };
         let lengths: Vec<_> = case.lengths.iter().enumerate().map(|(n, &(_, keys))| pad(n) + keys).collect();
         let ends: Vec<_> = lengths.iter().zip(case.lengths).map(|(keys, &(q, _))| keys + case.appended(q)).collect();
         let capacity = ends.iter().copied().fold(case.least[0], usize::max);
-        let (slabs, width) = match case.store {
+        let (kv_extents, width) = match case.store {
             Store::Pages(size) => {
                 let used: usize = ends.iter().map(|end| end.div_ceil(size)).sum();
                 ([case.least[1].max(used + 2), size], capacity.div_ceil(size))
             }
             Store::Rows { .. } => ([batch + 1, capacity], 1),
         };
-        let mut free: Vec<_> = (0..slabs[0] as i32).collect();
+        let mut free: Vec<_> = (0..kv_extents[0] as i32).collect();
         free.shuffle(&mut SmallRng::seed_from_u64(case.kind.seed));
 
         let mut values = [const { None }; 5];
@@ -49,13 +49,13 @@ impl Lists {
                 let mut table = Vec::new();
                 for used in ends.iter().map(|end| end.div_ceil(size)) {
                     table.extend(free.drain(free.len() - used..));
-                    table.extend([-1, i32::MAX, slabs[0] as i32, i32::MIN].into_iter().cycle().take(width - used));
+                    table.extend([-1, i32::MAX, kv_extents[0] as i32, i32::MIN].into_iter().cycle().take(width - used));
                 }
                 values[TABLE] = Some(table);
             }
             Store::Rows { indexed, .. } => values[ROWS] = indexed.then(|| free[..batch].to_vec()),
         }
-        Self { values, slabs, width, batch }
+        Self { values, kv_extents, width, batch }
     }
 
     pub fn shape(&self, list: usize) -> Vec<usize> {
@@ -67,7 +67,7 @@ impl Lists {
     }
 
     pub fn capacity(&self) -> usize {
-        self.width * self.slabs[1]
+        self.width * self.kv_extents[1]
     }
 
     /// A sequence's length or left pad. A negative or missing one is 0.
@@ -77,14 +77,14 @@ impl Lists {
 
     /// The slot at a sequence's position, counted through the whole cache, if there is one.
     pub fn slot(&self, sequence: usize, position: usize) -> Option<usize> {
-        let [slabs, size] = self.slabs;
-        let slab = match (&self.values[TABLE], &self.values[ROWS]) {
+        let [rows_or_pages, size] = self.kv_extents;
+        let row_or_page = match (&self.values[TABLE], &self.values[ROWS]) {
             _ if position >= self.capacity() => return None,
             (Some(table), _) => table[sequence * self.width + position / size],
             (_, Some(rows)) => rows[sequence],
             _ => sequence as i32,
         };
-        (0..slabs as i32).contains(&slab).then(|| slab as usize * size + position % size)
+        (0..rows_or_pages as i32).contains(&row_or_page).then(|| row_or_page as usize * size + position % size)
     }
 
     /// The argument of a call, in which `tensor(list, its values)` stands for each list.

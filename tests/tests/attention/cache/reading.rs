@@ -1,4 +1,4 @@
-//! Finding keys in a cache, and cutting them into pieces.
+//! Finding keys in a cache, and splitting them.
 
 use super::{
     call::{Call, check, check_all},
@@ -40,14 +40,14 @@ pub fn add(suite: &mut Suite, config: Config) {
         suite.add(&format!("cache::{name}"), move |device| check_all(device, config, &cases));
     }
     suite.add("cache::uneven_lengths", move |device| check_all(device, config, &uneven_lengths()));
-    suite.add_emulator("cache::many_pieces", move |_| check_all(&h100(0), config, &uneven_lengths()));
+    suite.add_emulator("cache::many_splits", move |_| check_all(&h100(0), config, &uneven_lengths()));
     suite.add("cache::repeats_bit_for_bit", move |device| repeats_bit_for_bit(device, config));
     for kernel in DECODE_KERNELS.iter().filter(|decode| decode.kernel.name.starts_with(&config.arch.to_string())) {
         suite.add(&format!("cache::kernel::{}", kernel.kernel.name), move |device| runs(device, config, kernel));
     }
 }
 
-/// An emulator with enough multiprocessors to cut a tile into many pieces.
+/// An emulator with enough multiprocessors to give a tile many splits.
 pub fn h100(seed: u64) -> Device {
     Emulator::new().limits(Limits::H100).seed(seed).into()
 }
@@ -165,7 +165,7 @@ fn wrong_max_seqlen_q() -> Vec<Cached> {
     [0, 1, 17, usize::MAX].map(|most| Cached::packed(Case { max_seqlen_q: Some(most), ..heads(4, 1) }, &MIXED)).into()
 }
 
-/// The inputs that break a softmax, with the keys in pieces.
+/// The inputs that break a softmax, with the keys split.
 fn extreme_logits() -> Vec<Cached> {
     let tables = [
         edge_cases::huge_logits(),
@@ -186,7 +186,7 @@ fn uneven_lengths() -> Vec<Cached> {
         Cached::dense(kind, 1, &[4200, 3]).split(128),
         Cached::dense(heads(4, 2), 1, &keys),
         Cached::dense(Case { window: (Some(700), None), head_dim: 128, ..kind }, 2, &[2000, 600, 705]),
-        // So few queries that even those of several tiles are cut.
+        // So few queries that even those of several tiles are split.
         Cached { store: Store::PLAIN, ..Cached::dense(kind, 18, &[2100]) },
     ]
 }

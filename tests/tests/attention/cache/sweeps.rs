@@ -2,7 +2,7 @@
 
 use super::{
     call::check,
-    case::{Append, Cached, Store, Turn, heads},
+    case::{Append, Cached, Rotation, Store, heads},
     reading::h100,
 };
 use crate::{
@@ -65,14 +65,16 @@ fn any_case(config: Config, longest: usize, is_e4m3: bool) -> impl Strategy<Valu
         |(kind, lengths, spare, store, append, capacity)| {
             let queries = |own: usize| if spare.is_some() { own } else { lengths[0].0 }.div_ceil(kind.heads);
             let lengths: Vec<_> = lengths.iter().map(|&(rows, keys)| (queries(rows), keys)).collect();
-            let turn =
-                |(size, interleaved): (usize, bool)| Turn { dim: 16 * (1 + size % (kind.head_dim / 16)), interleaved };
+            let rotation = |(size, interleaved): (usize, bool)| Rotation {
+                dim: 16 * (1 + size % (kind.head_dim / 16)),
+                interleaved,
+            };
             Cached {
                 spare,
                 store,
                 append: append
                     .map(|(tokens, _)| if spare.is_some() { Append::PerQuery } else { Append::Tokens(tokens) }),
-                rotary: append.and_then(|(_, rotary)| rotary).filter(|_| kind.head_dim >= 16).map(turn),
+                rotary: append.and_then(|(_, rotary)| rotary).filter(|_| kind.head_dim >= 16).map(rotation),
                 least: [capacity, 0],
                 ..Cached::packed(kind, &lengths)
             }

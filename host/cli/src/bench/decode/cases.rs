@@ -56,7 +56,7 @@ impl Case {
         let offsets = (0..=batch).map(|end| queries[..end].iter().sum::<usize>() as i32).collect();
         let lengths = Table::list(keys.iter().map(|&keys| keys as i32).collect());
         let mut cache = KvCache::new(lengths, is_packed.then_some(offsets));
-        let (slabs, slots, stride) = if paged {
+        let (rows_or_pages, slots, stride) = if paged {
             let pages: Vec<_> = keys.iter().map(|keys| keys.div_ceil(PAGE_SIZE)).collect();
             cache.shuffle_pages(&pages, longest.div_ceil(PAGE_SIZE), seed);
             (pages.iter().sum(), PAGE_SIZE, PAGE_SIZE)
@@ -66,7 +66,8 @@ impl Case {
             (batch, longest, keys[..batch - 1].iter().copied().max().unwrap_or(longest))
         };
         let q = if is_packed { [1, queries.iter().sum(), HEADS, DIM] } else { [batch, queries[0], HEADS, DIM] };
-        let (k, extras) = ([slabs, slots, KV_HEADS, DIM], Extras { cache: Some(cache), ..Extras::NONE.clone() }.keep());
+        let (k, extras) =
+            ([rows_or_pages, slots, KV_HEADS, DIM], Extras { cache: Some(cache), ..Extras::NONE.clone() }.keep());
         let shape = Shape { extras, ..Shape::dense(types, [q, k, k]) }.seeded()?;
         let options =
             Options::new().causal(queries.iter().any(|&count| count > 1)).batch_invariant(name == "invariant");
@@ -89,16 +90,16 @@ impl Case {
 
     /// The element of the pool at which a cache's keys (`half` 0) or values (1) start.
     pub fn start(&self, cache: usize, half: usize) -> usize {
-        let [slabs, slots, ..] = self.shape.inputs[1];
-        (2 * cache + half) * ((slabs - 1) * self.stride + slots) * TOKEN
+        let [rows_or_pages, slots, ..] = self.shape.inputs[1];
+        (2 * cache + half) * ((rows_or_pages - 1) * self.stride + slots) * TOKEN
     }
 
     /// The elements from there to one token of a sequence.
     pub fn offset(&self, sequence: usize, position: usize) -> usize {
         let slots = self.shape.inputs[1][1];
-        let (slab, slot) =
+        let (row_or_page, slot) =
             self.shape.cache().map_or((sequence, position), |cache| cache.locate(sequence, position, slots));
-        (slab * self.stride + slot) * TOKEN
+        (row_or_page * self.stride + slot) * TOKEN
     }
 
     /// The elements of the pool that all its caches take.

@@ -128,7 +128,7 @@ impl Entry<'_> {
     }
 }
 
-fn columns([case, cache, dtype, batch, queries, keys, time, speed, gain, host, note]: [String; 11]) -> String {
+fn columns([case, cache, dtype, batch, queries, keys, time, speed, speed_up, host, note]: [String; 11]) -> String {
     let problem = format!("{case:11}  {cache:10} {dtype:5} {batch:>5} {queries:>7} {keys:>6}");
-    format!("{problem} {time:>8} {speed:>8} {gain:>8} {host:>7}  {note}")
+    format!("{problem} {time:>8} {speed:>8} {speed_up:>8} {host:>7}  {note}")
 }
