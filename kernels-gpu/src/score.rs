@@ -90,7 +90,7 @@ impl ScoreMod {
         }
         dots.scale_rows([self.factor; 2]);
         if self.softcap > if PRECISE { 0.0 } else { LARGEST_QUICK_CAP } {
-            // The fences keep ptxas from working on more scores at once than there are registers for.
+            // The fences keep ptxas from working on more scores at once than a main loop has registers for.
             for fragment in dots.fragments_mut() {
                 *fragment = fragment.map(|x| self.softcap * precise_tanh(x));
                 if !PRECISE {

@@ -148,12 +148,12 @@ fn power(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
-/// Rounds toward zero, except that 2^128 and above become infinite.
+/// Rounds toward zero, except that 2^128 and above become infinite. A zero has no sign.
 #[inline(always)]
 fn cut_to_f32(x: f64) -> f32 {
     let near = x as f32;
     let too_far = (f64::from(near).abs() > x.abs()) & (x.abs() < power(128));
-    if x.is_nan() { NAN } else { f32::from_bits(near.to_bits() - u32::from(too_far)) }
+    if x.is_nan() { NAN } else { 0.0 + f32::from_bits(near.to_bits() - u32::from(too_far)) }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Which kernel runs a problem.
 
-use super::schedule::{is_paged, is_uneven};
+use super::schedule::{count_tiles, is_paged, is_uneven};
 use crate::problem::{Limits, Problem};
 use crate::{Arch, DType, Error, Result, Softmax};
 use ferroflash_kernels::arch::Format;
@@ -10,6 +10,8 @@ use ferroflash_kernels::variants::{self, Family, ForwardKernel, Kernel, Role};
 const RESERVED_BYTES: u32 = 1024;
 /// From this length on, larger tiles gain more than their ragged last one loses.
 const LONG: usize = 4096;
+/// Below this length a tile's start and end take too much of its time for larger tiles to gain.
+const FEWEST_FOR_LARGE_TILES: usize = 1024;
 /// Below this length, smaller tiles waste enough less to win even in e4m3.
 const SHORT: usize = 2048;
 
@@ -41,7 +43,7 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
             .find(|forward| forward.kernel.name == name && runs(forward.kernel.family))
             .ok_or_else(|| Error::unsupported("the name", name, "one that suits the problem and the device"));
     }
-    able.filter(|forward| forward.kernel.family == family && serves(forward.role, problem))
+    able.filter(|forward| forward.kernel.family == family && serves(forward.role, problem, limits))
         .min_by_key(|forward| {
             let width = forward.variant.head_dim + forward.variant.value_dim;
             (
@@ -86,8 +88,12 @@ pub(super) fn family(problem: &Problem, limits: &Limits) -> Result<Family> {
     }
 }
 
-fn is_long(problem: &Problem) -> bool {
-    is_dense(problem) && problem.window.0.is_none() && problem.seqlen_q.min(problem.seqlen_k) >= LONG
+/// Tiles of 192 rows take a sixth less time for each row than those of 128. Both kernels give the same bits.
+fn is_long(problem: &Problem, limits: &Limits) -> bool {
+    let length = problem.seqlen_q.min(problem.seqlen_k);
+    let waves = |rows| count_tiles(problem, rows, 0).div_ceil(limits.multiprocessors.max(1).into());
+    let saves_time = || !is_uneven(problem) && length >= FEWEST_FOR_LARGE_TILES && 160 * waves(192) < 128 * waves(128);
+    is_dense(problem) && problem.window.0.is_none() && (length >= LONG || saves_time())
 }
 
 /// At head dim 64 the smaller tiles win only where a mask adds to the waste.
@@ -100,10 +106,10 @@ fn is_dense(problem: &Problem) -> bool {
     problem.offsets.is_none() && problem.cache.is_none()
 }
 
-fn serves(role: Role, problem: &Problem) -> bool {
+fn serves(role: Role, problem: &Problem, limits: &Limits) -> bool {
     match problem.softmax {
         Softmax::Auto if problem.dropout.is_some() => role == Role::Vector,
-        Softmax::Auto if role == Role::Long => is_long(problem),
+        Softmax::Auto if role == Role::Long => is_long(problem, limits),
         Softmax::Auto if role == Role::Short => is_short(problem),
         Softmax::Auto => matches!(role, Role::Auto | Role::Tensor),
         Softmax::Vector => role == Role::Vector,

@@ -26,6 +26,21 @@ pub fn scheduling_fence(zero: u32) {
     debug_assert_eq!(zero, 0);
 }
 
+/// Whether `vote` holds in any lane. A branch on it waits less than one on a [`ballot`].
+///
+/// # Safety
+/// The warp is converged.
+#[inline(always)]
+pub unsafe fn vote_any(vote: bool) -> bool {
+    #[cfg(target_arch = "nvptx64")]
+    let votes: u32 = result_of!(
+        "{{ .reg .pred p; setp.ne.b32 p, {1}, 0; vote.sync.any.pred p, p, -1; selp.b32 {0}, 1, 0, p; }}",
+        in(reg32) vote as u32, options(nomem));
+    #[cfg(not(target_arch = "nvptx64"))]
+    let votes = ballot(vote);
+    votes != 0
+}
+
 instructions! {
     /// The thread's index in its CTA.
     pub fn thread_idx() -> u32 { pure!("mov.u32 {}, %tid.x;") }

@@ -45,6 +45,15 @@ impl Mask {
         }
     }
 
+    /// The same mask, worked out again from shared memory.
+    ///
+    /// # Safety
+    /// As [`Self::new`].
+    #[inline]
+    pub unsafe fn reloaded(&self) -> Self {
+        Self::new(&self.window, self.rows)
+    }
+
     /// Whether the block of keys from `start` is partial: some row does not see all of it. Other blocks are full.
     #[inline]
     pub fn is_partial<W: Extent>(&self, start: u32) -> bool {

@@ -59,7 +59,8 @@ impl<C: Config> Softmax<C> {
     /// A masked score. An infinity times a zero of an MMA's other operand would be NaN.
     pub const MASKED: f32 = if C::VARIANT.tensor_scale > 0 { -1e30 } else { f32::NEG_INFINITY };
     const FRAGMENTS: usize = C::Keys::N / 8;
-    const EARLY_FRAGMENTS: usize = if Self::SPECULATES { C::VARIANT.early_fragments } else { Self::FRAGMENTS };
+    /// Those that [`Self::start_probabilities`] takes.
+    pub const EARLY_FRAGMENTS: usize = if Self::SPECULATES { C::VARIANT.early_fragments } else { Self::FRAGMENTS };
 
     #[inline]
     pub fn new(score_mod: &ScoreMod) -> Self {
@@ -74,19 +75,43 @@ impl<C: Config> Softmax<C> {
     /// The warp is converged.
     #[inline]
     pub unsafe fn update_max(&mut self, scores: &mut Scores<C>, exists: [bool; 2], may_fall: bool) -> Rescale {
-        let (largest, mut rescale) = (scores.reduce(arch::max), Rescale::NONE);
-        if let Some(max) = max::raised::<C>(self.maxes(), largest, self.scale, exists) {
-            rescale = rescale.times(self.move_to(max));
+        let (largest, old, scale) = (scores.reduce(arch::max), self.maxes(), self.scale);
+        let fused = |max: [f32; 2]| max.map(|max| Offset::fused::<C>(max, scale).shift);
+        let is_rare =
+            |max: [f32; 2]| max::needs_base::<C>(max[0], scale) | max::needs_base::<C>(max[1], scale) | may_fall;
+        let Some(new) = max::raised::<C>(old, largest, scale, exists, is_rare(old)) else {
+            self.shift = fused(old);
+            return Rescale::NONE;
+        };
+        // An exact row max moves in every block, and gets the same result in fewer steps, where there are
+        // registers for a second way.
+        let is_exact = matches!(C::VARIANT.max, MaxPolicy::Exact);
+        if is_exact && C::IS_HOPPER && !arch::vote_any(is_rare(old) | is_rare(new)) {
+            self.shift = fused(new);
+            let factors = [0, 1].map(|row| arch::exp2(self.shift[row] - fused(old)[row]));
+            return Rescale::NONE.times(self.rescale_to(new, factors));
         }
+        let mut rescale = Rescale::NONE.times(self.move_to(new));
         if may_fall && let Some(max) = max::lowered::<C>(self.max, largest, self.sums(), self.scale) {
             rescale = rescale.times(self.move_to(max));
         }
         self.shift = self.offsets(self.maxes()).map(|offset| offset.shift);
         if self.has_base() {
+            // Worked out again, the bases hold no registers outside this branch.
             let offsets = self.offsets(self.maxes().map(|max| f32::from_bits(arch::opaque(max.to_bits()))));
             scores.update(|score, row, _| score - offsets[row].base);
         }
         rescale
+    }
+
+    /// As [`Self::update_max`] for a tile's first block, which has nothing to rescale.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn start(&mut self, scores: &mut Scores<C>, exists: [bool; 2]) {
+        self.update_max(scores, exists, false);
+        self.sum = [0.0; 2];
     }
 
     /// Whether some row's max is unset or so large that the next block needs [`Self::update_max`] too.
@@ -95,8 +120,17 @@ impl<C: Config> Softmax<C> {
     /// The warp is converged.
     #[inline]
     pub unsafe fn has_base(&self) -> bool {
-        let [upper, lower] = self.offsets(self.maxes());
-        !max::is_grouped::<C>() && any((upper.base != 0.0) | (lower.base != 0.0))
+        let [upper, lower] = self.maxes().map(|max| max::needs_base::<C>(max, self.scale));
+        !max::is_grouped::<C>() && any(upper | lower)
+    }
+
+    /// Whether [`Self::update_max`] could lower a row max, which it does only in e4m3.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn can_fall(&self) -> bool {
+        C::IS_FP8 && max::can_fall::<C>(self.sums())
     }
 
     /// The P of a block. Entries that dropout removes count in the row sums all the same.
@@ -157,8 +191,11 @@ impl<C: Config> Softmax<C> {
     /// The warp is converged.
     #[inline]
     pub unsafe fn finish(&self, output: &Output<C>, keys: [KeyRange; 2], is_masked: [bool; 2]) -> [RowResult; 2] {
-        // An infinity or a NaN survives the addition. A sum of huge finite values may overflow, which only costs time.
-        let checksum = output.values.reduce(|a, b| a + b);
+        // An infinity or a NaN survives these steps. Huge finite values may overflow in them, which only costs time.
+        let mut checksum = [0.0; 2];
+        for fragment in output.values.fragments() {
+            checksum = [0, 1].map(|row| arch::fma(fragment[2 * row], fragment[2 * row + 1], checksum[row]));
+        }
         let (maxes, offsets) = (self.maxes(), self.offsets(self.maxes()));
         let mut results = [RowResult::FULLY_MASKED; 2];
         for row in 0..2 {
@@ -221,7 +258,12 @@ impl<C: Config> Softmax<C> {
     /// Replaces the row maxes, and returns the factors on the output so far.
     #[inline]
     fn move_to(&mut self, max: [f32; 2]) -> [f32; 2] {
-        let factors = self.factors(self.maxes(), max);
+        self.rescale_to(max, self.factors(self.maxes(), max))
+    }
+
+    /// As [`Self::move_to`], given the factors.
+    #[inline]
+    fn rescale_to(&mut self, max: [f32; 2], factors: [f32; 2]) -> [f32; 2] {
         self.set_sums([0, 1].map(|row| self.sums()[row] * factors[row]));
         self.max = max;
         factors

@@ -9,7 +9,7 @@ use super::{Output, Softmax};
 use crate::arch;
 use crate::config::Config;
 use crate::mask::KeyBlocks;
-use crate::tile::{Accumulator, Bf16, Element, Extent, FLUSH_INTERVAL, GlobalRows, Storage, column};
+use crate::tile::{Accumulator, Bf16, Element, Extent, FLUSH_INTERVAL, GlobalRows, Storage, any, column};
 use core::marker::PhantomData;
 
 /// The most keys in a flush interval of e4m3.
@@ -96,10 +96,15 @@ impl<C: Config> SecondLevel<C> {
         if !C::IS_FP8 {
             return rows.add_to(&mut output.values, factors);
         }
+        self.add_from_shared(&mut output.values, factors);
+    }
+
+    #[inline]
+    unsafe fn add_from_shared(&self, values: &mut Accumulator<C::ValueDim>, factors: [f32; 2]) {
         for pair in 0..Self::PAIRS {
             let held = arch::load_shared_x4(self.values(pair));
             for word in 0..4 {
-                let entries = Self::entries(&mut output.values, pair, word);
+                let entries = Self::entries(values, pair, word);
                 (0..2).for_each(|i| entries[i] = arch::fma(Bf16::unpack(held[word])[i], factors[word % 2], entries[i]));
             }
         }
@@ -108,11 +113,16 @@ impl<C: Config> SecondLevel<C> {
     /// Arithmetic in pairs of bf16 halves the instructions, and is off by about one rounding however often it runs.
     #[inline]
     unsafe fn flush_to_shared(&self, values: &mut Accumulator<C::ValueDim>, factors: [f32; 2], has_flushed: bool) {
-        let factors = factors.map(|factor| Bf16::pack(factor, factor));
+        // The row sums get the exact factors. What rounding takes from them would add up over many flushes.
+        let rounded = factors.map(|factor| Bf16::pack(factor, factor));
+        let missed = [0, 1].map(|row| factors[row] - Bf16::unpack(rounded[row])[0]);
+        if any((missed[0] != 0.0) | (missed[1] != 0.0)) {
+            self.add_from_shared(values, missed);
+        }
         for pair in 0..Self::PAIRS {
             let held = arch::load_shared_x4_if(self.values(pair), has_flushed);
             let sums = core::array::from_fn(|word| {
-                let (entries, factor) = (Self::entries(values, pair, word), factors[word % 2]);
+                let (entries, factor) = (Self::entries(values, pair, word), rounded[word % 2]);
                 let addend = Bf16::pack(entries[0], entries[1]);
                 let sum = arch::fma_bf16(held[word], factor, addend);
                 let added = arch::fma_bf16(held[word], factor ^ SIGNS, sum);

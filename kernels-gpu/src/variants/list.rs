@@ -24,21 +24,19 @@ pub(super) const HOPPER_128: Variant = Variant {
     tensor_rescale: 0,
 };
 pub(super) const HOPPER_64: Variant =
-    Variant { head_dim: 64, value_dim: 64, holds_queries: true, stages: 3, has_ping_pong: false, ..HOPPER_128 };
-pub(super) const HOPPER_64_LONG: Variant = Variant { warps: 12, keys: 64, stages: 4, ..HOPPER_64 };
-pub(super) const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
-pub(super) const HOPPER_192: Variant =
-    Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, ..HOPPER_128 };
-pub(super) const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, ..HOPPER_128 };
-pub(super) const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
+    Variant { head_dim: 64, value_dim: 64, holds_queries: true, stages: 3, ..HOPPER_128 };
+const HOPPER_64_LONG: Variant = Variant { warps: 12, holds_queries: false, ..HOPPER_64 };
+const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
+const HOPPER_192: Variant = Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, ..HOPPER_128 };
+const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, ..HOPPER_128 };
+const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
 
-pub(super) const FP8_64: Variant =
-    Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
-pub(super) const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, has_ping_pong: false, ..FP8_64 };
-pub(super) const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
-pub(super) const FP8_128_SHORT: Variant =
+const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
+const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, ..FP8_64 };
+const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
+const FP8_128_SHORT: Variant =
     Variant { holds_queries: true, reads_pages: false, stages: 4, query_stages: 1, ..HOPPER_128 };
-pub(super) const FP8_256: Variant = Variant { keys: 128, reads_pages: false, ..HOPPER_256 };
+const FP8_256: Variant = Variant { keys: 128, reads_pages: false, ..HOPPER_256 };
 
 const AMPERE: Variant =
     Variant { keys: 64, warps: 4, fragments: 2, blocks: 2, query_stages: 1, has_ping_pong: false, ..HOPPER_128 };
@@ -71,43 +69,43 @@ pub(super) const fn full(tiles: Variant, sixteenths: usize) -> Variant {
 
 forward_kernels! {
     sm90_bf16_d64_vector: hopper, Bf16, Vector, HOPPER_64;
-    sm90_bf16_d64_tensor: hopper, Bf16, Tensor, speculative(HOPPER_64, Widened, 8);
+    sm90_bf16_d64_tensor: hopper, Bf16, Tensor, speculative(HOPPER_64, Widened, 2);
     sm90_bf16_d64_full: hopper, Bf16, TensorFull, HOPPER_64.softmax(Exact, Widened);
     sm90_bf16_d128_vector: hopper, Bf16, Vector, HOPPER_128;
-    sm90_bf16_d128_tensor: hopper, Bf16, Tensor, speculative(HOPPER_128, Widened, 4);
+    sm90_bf16_d128_tensor: hopper, Bf16, Tensor, speculative(HOPPER_128, Widened, 8);
     sm90_bf16_d128_full: hopper, Bf16, TensorFull, HOPPER_128.softmax(Exact, Widened);
     sm90_bf16_d256_vector: hopper, Bf16, Vector, HOPPER_256;
     sm90_bf16_d256_tensor: hopper, Bf16, Tensor, speculative(HOPPER_256, Product, 2);
     sm90_bf16_d256_full: hopper, Bf16, TensorFull, HOPPER_256.softmax(Exact, Product);
-    sm90_bf16_d64_long: hopper, Bf16, Long, speculative(HOPPER_64_LONG, Widened, 4);
-    sm90_bf16_d96: hopper, Bf16, Auto, speculative(HOPPER_96, Product, 4);
-    sm90_bf16_d192_128: hopper, Bf16, Auto, speculative(HOPPER_192_128, Rounded, 4);
+    sm90_bf16_d64_long: hopper, Bf16, Long, speculative(HOPPER_64_LONG, Widened, 0);
+    sm90_bf16_d96: hopper, Bf16, Auto, speculative(HOPPER_96, Product, 6);
+    sm90_bf16_d192_128: hopper, Bf16, Auto, speculative(HOPPER_192_128, Rounded, 6);
     sm90_bf16_d192: hopper, Bf16, Auto, speculative(HOPPER_192, Rounded, 2);
     sm90_bf16_d256: hopper, Bf16, Auto, speculative(HOPPER_256, Rounded, 2);
 
     sm90_f16_d64_vector: hopper, F16, Vector, HOPPER_64;
-    sm90_f16_d64_tensor: hopper, F16, Tensor, speculative(HOPPER_64, Widened, 8);
+    sm90_f16_d64_tensor: hopper, F16, Tensor, speculative(HOPPER_64, Widened, 2);
     sm90_f16_d64_full: hopper, F16, TensorFull, HOPPER_64.softmax(Exact, Widened);
     sm90_f16_d128_vector: hopper, F16, Vector, HOPPER_128;
-    sm90_f16_d128_tensor: hopper, F16, Tensor, speculative(HOPPER_128, Widened, 4);
+    sm90_f16_d128_tensor: hopper, F16, Tensor, speculative(HOPPER_128, Widened, 8);
     sm90_f16_d128_full: hopper, F16, TensorFull, HOPPER_128.softmax(Exact, Widened);
     sm90_f16_d256_vector: hopper, F16, Vector, HOPPER_256;
     sm90_f16_d256_tensor: hopper, F16, Tensor, speculative(HOPPER_256, Product, 2);
     sm90_f16_d256_full: hopper, F16, TensorFull, HOPPER_256.softmax(Exact, Product);
-    sm90_f16_d64_long: hopper, F16, Long, speculative(HOPPER_64_LONG, Widened, 4);
-    sm90_f16_d96: hopper, F16, Auto, speculative(HOPPER_96, Product, 4);
-    sm90_f16_d192_128: hopper, F16, Auto, speculative(HOPPER_192_128, Rounded, 4);
+    sm90_f16_d64_long: hopper, F16, Long, speculative(HOPPER_64_LONG, Widened, 0);
+    sm90_f16_d96: hopper, F16, Auto, speculative(HOPPER_96, Product, 6);
+    sm90_f16_d192_128: hopper, F16, Auto, speculative(HOPPER_192_128, Rounded, 6);
     sm90_f16_d192: hopper, F16, Auto, speculative(HOPPER_192, Rounded, 2);
     sm90_f16_d256: hopper, F16, Auto, speculative(HOPPER_256, Rounded, 2);
 
     sm90_e4m3_d64_vector: hopper, E4m3, Vector, FP8_64;
-    sm90_e4m3_d64_tensor: hopper, E4m3, Tensor, speculative(FP8_64, Widened, 2);
-    sm90_e4m3_d64_short: hopper, E4m3, Short, speculative(FP8_64_SHORT, Widened, 4);
+    sm90_e4m3_d64_tensor: hopper, E4m3, Tensor, speculative(FP8_64, Widened, 0);
+    sm90_e4m3_d64_short: hopper, E4m3, Short, speculative(FP8_64_SHORT, Widened, 2);
     sm90_e4m3_d128_vector: hopper, E4m3, Vector, FP8_128;
-    sm90_e4m3_d128_tensor: hopper, E4m3, Tensor, speculative(FP8_128, Widened, 1);
+    sm90_e4m3_d128_tensor: hopper, E4m3, Tensor, speculative(FP8_128, Widened, 0);
     sm90_e4m3_d128_short: hopper, E4m3, Short, speculative(FP8_128_SHORT, Widened, 4);
     sm90_e4m3_d256_vector: hopper, E4m3, Vector, FP8_256;
-    sm90_e4m3_d256_tensor: hopper, E4m3, Tensor, speculative(FP8_256, Widened, 1);
+    sm90_e4m3_d256_tensor: hopper, E4m3, Tensor, speculative(FP8_256, Widened, 0);
 
     sm80_bf16_d64_vector: ampere, Bf16, Vector, AMPERE_64;
     sm80_bf16_d64_tensor: ampere, Bf16, Tensor, AMPERE_64.softmax(Conditional, Product);

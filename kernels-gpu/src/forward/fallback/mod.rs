@@ -82,7 +82,7 @@ unsafe fn attend<C: Config>(params: &Forward, rows: &Rows, mask: &Mask, first_co
     let mut block = mask.union.first as u32 / Keys::N as u32;
     while (block * Keys::N as u32) as i32 <= mask.union.last {
         let start = block * Keys::N as u32;
-        let mut scores = products::dot_products::<C::Element>(params, rows, lane, start);
+        let mut scores = products::dot_products::<C>(params, rows, lane, start);
         score_mod.apply::<_, true>(&mut scores, mask.rows, start);
         mask.apply(&mut scores, start, f32::NEG_INFINITY);
         let p = softmax.update::<Wide<C>, _>(scores, score_mod, dropout_mask::<C, Keys>(params, mask.rows, block));

@@ -1,6 +1,8 @@
 //! The fallback's two products, with `mma.sync` on operands from global memory. They widen e4m3 to f16.
 
 use crate::arch;
+use crate::config::Config;
+use crate::forward::Wide;
 use crate::params::Forward;
 use crate::tile::warp::{RightFragment, RightOperand};
 use crate::tile::{Accumulator, Element, Extent, N, Storage};
@@ -19,24 +21,27 @@ pub type Output = Accumulator<Columns>;
 /// # Safety
 /// The warp is converged, and `params` describes the tensors that the rows are in.
 #[inline]
-pub unsafe fn dot_products<E: Storage>(params: &Forward, rows: &Rows, lane: u32, start: u32) -> Accumulator<Keys> {
+pub unsafe fn dot_products<C: Config>(params: &Forward, rows: &Rows, lane: u32, start: u32) -> Accumulator<Keys> {
     let tile = &rows.tile;
     let queries = rows.mine().map(|query| tile.query_address(&params.q, query));
     let key = |j: usize| start + 8 * j as u32 + lane / 4;
     let keys: [u64; Keys::N / 8] =
         core::array::from_fn(|j| tile.key_address(&params.schedule.cache, &params.k, key(j)));
+    // Three warpgroups have fewer registers for loads that are under way.
+    let runs = if C::VARIANT.groups() == 3 { 1 } else { 2 };
     let (mut scores, mut first_column) = (Accumulator::zero(), 0);
     while first_column < params.head_dim {
-        for half in [0, 32] {
-            let at = first_column + half + lane % 4 * 8;
-            let load =
-                |row: u64, exists: bool| E::load_wide(row + (E::BYTES * at) as u64, exists & (at < params.head_dim));
+        for run in 0..runs {
+            let at = first_column + 32 * run + lane % 4 * 8;
+            let load = |row: u64, exists: bool| {
+                C::Element::load_wide(row + (C::Element::BYTES * at) as u64, exists & (at < params.head_dim))
+            };
             let [upper, lower] = queries.map(|query| load(query, true));
             for j in 0..Keys::N / 8 {
                 let (k, d) = (load(keys[j], key(j) < tile.sequence.keys), &mut scores.fragments_mut()[j]);
                 for i in [0, 2] {
                     *d = arch::mma(
-                        E::Wide::FORMAT,
+                        Wide::<C>::FORMAT,
                         [upper[i], lower[i], upper[i + 1], lower[i + 1]],
                         [k[i], k[i + 1]],
                         *d,
@@ -44,7 +49,7 @@ pub unsafe fn dot_products<E: Storage>(params: &Forward, rows: &Rows, lane: u32,
                 }
             }
         }
-        first_column += 64;
+        first_column += 32 * runs;
     }
     scores
 }

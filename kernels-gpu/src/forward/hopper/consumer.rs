@@ -16,6 +16,7 @@ use crate::score::ScoreMod;
 use crate::softmax::{Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
 use crate::tile::{Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup};
 use crate::work::{SharedRows, WorkTile};
+use core::hint::cold_path;
 use core::marker::PhantomData;
 
 type P<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
@@ -46,12 +47,21 @@ struct Task<'a, C: Config> {
 }
 
 impl<C: Config> Task<'_, C> {
-    /// The first block after this one on which the warp cannot speculate, or -1.
+    /// Such a variant loads what it seldom needs from shared memory again.
+    const IS_SHORT_OF_REGISTERS: bool = Softmax::<C>::EARLY_FRAGMENTS == 0;
+
     #[inline]
-    unsafe fn next_required_check(&self, softmax: &Softmax<C>, block: u32) -> i32 {
-        let partial = self.mask.next_partial::<C::Keys>(self.blocks.after(block.max(1)));
-        let by_place = partial.max(SecondLevel::<C>::next_due(block));
-        if self.score_mod.is_active() | softmax.has_base() { block as i32 } else { by_place }
+    unsafe fn mask(&self) -> Mask {
+        if Self::IS_SHORT_OF_REGISTERS { self.mask.reloaded() } else { self.mask }
+    }
+
+    /// The first block after this one on which the warp must not speculate, or -1.
+    #[inline]
+    unsafe fn next_required_check(&self, softmax: &Softmax<C>, mask: &Mask, block: u32) -> i32 {
+        let partial = mask.next_partial::<C::Keys>(self.blocks.after(block.max(1)));
+        // In 16 bits a flush is so rare that it need not be looked for in other blocks.
+        let flush = if !C::IS_FP8 || softmax.can_fall() { SecondLevel::<C>::next_due(block) } else { -1 };
+        if self.score_mod.is_active() | softmax.has_base() { block as i32 } else { partial.max(flush) }
     }
 }
 
@@ -93,7 +103,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         let mut q = self.queries(self.q.wait());
         let mut scores = self.start_scores(&q, self.k.wait()).wait::<0>();
         loop {
-            let Progress { softmax, p, output, .. } = self.attend(&q, scores);
+            let (Progress { softmax, p, output, .. }, has_flushed) = self.attend(&q, scores);
 
             // After the last tile the scores are of stale stages, and dropped: ptxas serialises a conditional wgmma.
             let more = self.jobs.has_job(1);
@@ -102,8 +112,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             let (output, next) = self.group.ping_pong(|| (self.start_values(output, &p), self.start_scores(&q, k)));
             let mut output = output.wait::<1>();
             self.v.release();
-            let blocks = self.jobs.job().blocks;
-            if SecondLevel::<C>::has_flushed(blocks, blocks.last()) {
+            if has_flushed {
                 self.second_level().merge(&mut output, &softmax, output_rows(self.params, self.rows()));
             }
 
@@ -117,9 +126,10 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         }
     }
 
-    /// Runs the current tile over its keys, given the dot products with the first block that it visits.
+    /// Runs the current tile over its keys, given the dot products with the first block that it visits. Also
+    /// tells whether it has flushed.
     #[inline]
-    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> Progress<C> {
+    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> (Progress<C>, bool) {
         let Job { tile, blocks } = self.jobs.job();
         let mask = Mask::new(&self.params.window, self.rows());
         let task = &Task { q, blocks, mask, score_mod: self.params.score_mod_of::<C::Element>(&tile) };
@@ -128,11 +138,14 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         self.k.release();
         self.q.release_if(C::VARIANT.holds_queries || blocks.is_last(block));
         to_scores::<C>(&mut scores, block, &mask, &task.score_mod);
-        softmax.update_max(&mut scores, mask.exists, false);
+        softmax.start(&mut scores, mask.exists);
         let p = softmax.probabilities(scores, dropout_mask::<C, C::Keys>(self.params, mask.rows, block));
         let has_few_keys = tile.sequence.keys <= block * C::Keys::N as u32 + FEW_KEYS;
-        let speculation =
-            Speculation::until(if has_few_keys { block as i32 } else { task.next_required_check(&softmax, block) });
+        let speculation = Speculation::until(if has_few_keys {
+            block as i32
+        } else {
+            task.next_required_check(&softmax, &mask, block)
+        });
 
         let mut progress = Progress { p: softmax.accept(p), softmax, speculation, output: Output::zero() };
         while !blocks.is_last(block) {
@@ -140,7 +153,8 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             block = arch::opaque(blocks.after(block));
             progress = self.step(task, progress, block);
         }
-        progress
+        let blocks = if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.job().blocks } else { blocks };
+        (progress, SecondLevel::<C>::has_flushed(blocks, blocks.last()))
     }
 
     /// Takes one turn on the tensor cores, and turns a block's scores into its P.
@@ -157,30 +171,38 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             self.q.release_if(blocks.is_last(block));
         }
         let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block);
+        let may_fall = C::IS_FP8 && SecondLevel::<C>::is_due(block);
+        let params = self.params;
+        let dropout = || dropout_mask::<C, C::Keys>(params, mask.rows, block);
         let mut rescale = Rescale::NONE;
-        if is_checked {
-            to_scores::<C>(&mut scores, block, mask, score_mod);
-            rescale = softmax.update_max(&mut scores, mask.exists, C::IS_FP8 && SecondLevel::<C>::is_due(block));
-        }
-        let dropout = dropout_mask::<C, C::Keys>(self.params, mask.rows, block);
-        let started = softmax.start_probabilities(scores, dropout);
-        arch::scheduling_fence(self.params.zero);
+        let start_softmax = || {
+            if is_checked {
+                cold_path();
+                to_scores::<C>(&mut scores, block, &task.mask(), score_mod);
+                rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
+            }
+            softmax.start_probabilities(scores, dropout())
+        };
+        let (started, mut output) = finish_values(output, &mut self.v, self.params.zero, start_softmax);
 
-        let mut output = output.wait::<0>();
-        self.v.release();
-        if Softmax::<C>::SPECULATES {
-            arch::scheduling_fence(self.params.zero);
-        }
         let mut p = softmax.finish_probabilities(started);
-        if is_checked | (Softmax::<C>::SPECULATES && Speculation::has_failed(&p)) {
-            if !is_checked {
+        if !Softmax::<C>::SPECULATES || arch::vote_any(is_checked | may_fall | Speculation::fails(&p)) {
+            cold_path();
+            if !is_checked && (!may_fall || arch::vote_any(Speculation::fails(&p))) {
                 rescale = softmax.update_max(&mut scores, mask.exists, false);
-                p = softmax.probabilities(scores, dropout);
+                p = softmax.probabilities(scores, dropout());
             }
             output.rescale(rescale);
+            // What was worked out from the block before the exponentials would hold registers through them.
+            let block = arch::opaque(block);
             self.flush_if_due(&mut output, &mut softmax, block);
             if Softmax::<C>::SPECULATES {
-                speculation.plan(block, rescale.is_needed(), task.next_required_check(&softmax, block));
+                let mask = &task.mask();
+                // A move at a mask's edge or at a flush says nothing of the blocks to come.
+                let has_risen = rescale.is_needed()
+                    & !SecondLevel::<C>::is_due(block)
+                    & !mask.is_partial::<C::Keys>(block * C::Keys::N as u32);
+                speculation.plan::<C>(block, has_risen, task.next_required_check(&softmax, mask, block));
             }
         }
         Progress { p: softmax.accept(p), softmax, speculation, output }
@@ -237,6 +259,35 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     unsafe fn rows(&self) -> SharedRows {
         SharedRows { address: self.jobs.tile_address(), first: self.first_row }
     }
+}
+
+/// Waits for P V and releases the values, with `start_softmax` meanwhile if the variant has the registers.
+///
+/// The fences keep the early exponentials before the wait and the others after it, where their P can go straight into
+/// the registers that the product has read.
+#[inline(always)]
+unsafe fn finish_values<C: Config>(
+    output: InFlight<Output<C>>,
+    v: &mut Consumer,
+    zero: u32,
+    start_softmax: impl FnOnce() -> Scores<C>,
+) -> (Scores<C>, Output<C>) {
+    let finish = || {
+        let output = output.wait::<0>();
+        v.release();
+        output
+    };
+    if Softmax::<C>::EARLY_FRAGMENTS == 0 {
+        let output = finish();
+        return (start_softmax(), output);
+    }
+    let started = start_softmax();
+    arch::scheduling_fence(zero);
+    let output = finish();
+    if Softmax::<C>::SPECULATES {
+        arch::scheduling_fence(zero);
+    }
+    (started, output)
 }
 
 /// The wgmmas that add a block's P V, and the rows of P where the tensor cores sum those.

@@ -4,7 +4,7 @@
 use super::lift;
 use crate::arch::{self, Format};
 use crate::config::Config;
-use crate::tile::{Storage, across_row, any};
+use crate::tile::{Storage, across_row};
 
 /// The largest P that a row keeps.
 #[inline]
@@ -32,9 +32,9 @@ const fn threshold<C: Config>() -> f32 {
 /// # Safety
 /// The warp is converged.
 #[inline]
-pub unsafe fn raised<C: Config>(max: [f32; 2], largest: [f32; 2], scale: f32) -> Option<[f32; 2]> {
+pub unsafe fn raised<C: Config>(max: [f32; 2], largest: [f32; 2], scale: f32, insists: bool) -> Option<[f32; 2]> {
     let rises = |row: usize, largest: f32| (largest - max[row]) * scale > threshold::<C>() - lift::<C>();
-    any(rises(0, largest[0]) | rises(1, largest[1])).then(|| {
+    arch::vote_any(insists | rises(0, largest[0]) | rises(1, largest[1])).then(|| {
         let largest = largest.map(|largest| across_row(largest, arch::max));
         [0, 1].map(|row| if rises(row, largest[row]) { largest[row] } else { max[row] })
     })

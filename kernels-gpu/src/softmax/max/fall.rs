@@ -13,6 +13,18 @@ const fn depth<C: Config>() -> f32 {
     if matches!(C::VARIANT.max, MaxPolicy::Exact) { 16.0 } else { 14.0 }
 }
 
+/// Whether, with this lane's `sums`, some row max could fall. Once the sums are large none can.
+///
+/// # Safety
+/// The warp is converged.
+#[inline]
+pub unsafe fn can_fall<C: Config>(sums: [f32; 2]) -> bool {
+    // The margin is for the roundings in `lowered`.
+    let limit = arch::exp2(depth::<C>() - LEAST_FALL + 0.1);
+    let [upper, lower] = sums.map(|sum| across_row(sum, |a, b| a + b) < limit);
+    any(upper | lower)
+}
+
 /// The row maxes, lowered as far as this lane's `sums` and the block's `largest` scores allow; `None` if none falls.
 ///
 /// # Safety

@@ -9,7 +9,7 @@ mod fall;
 mod group;
 mod speculative;
 
-pub use fall::lowered;
+pub use fall::{can_fall, lowered};
 pub use speculative::Speculation;
 
 use crate::arch::{self, Format};
@@ -32,17 +32,16 @@ impl Offset {
     /// That of a row max, for scores whose `scale` gives powers of two.
     #[inline]
     pub fn of<C: Config>(max: f32, scale: f32) -> Self {
-        if is_grouped::<C>() {
-            return Self { base: 0.0, shift: -max };
-        }
-        // A sum of the rounded P cancels the shift's rounding. An unrounded one needs the largest P to round to 1.
-        let limit = if matches!(C::VARIANT.row_sum, RowSum::Vector) { 1 << 13 } else { 1 << 19 };
-        let shift = arch::fma(max, -scale, lift::<C>());
-        let is_fused = shift.abs() < limit as f32;
-        Self {
-            base: select_unpredictable(is_fused, 0.0, max),
-            shift: select_unpredictable(is_fused, shift, lift::<C>()),
-        }
+        let (fused, has_base) = (Self::fused::<C>(max, scale), needs_base::<C>(max, scale));
+        let (base, shift) =
+            (select_unpredictable(has_base, max, 0.0), select_unpredictable(has_base, lift::<C>(), fused.shift));
+        Self { base, shift }
+    }
+
+    /// As [`Self::of`], for a row max that [needs no base](needs_base).
+    #[inline]
+    pub fn fused<C: Config>(max: f32, scale: f32) -> Self {
+        Self { base: 0.0, shift: if is_grouped::<C>() { -max } else { arch::fma(max, -scale, lift::<C>()) } }
     }
 
     /// The factor on all that was summed under this offset, when it gives way to `new`.
@@ -50,6 +49,14 @@ impl Offset {
     pub fn factor_to(self, new: Self, scale: f32) -> f32 {
         arch::exp2(arch::fma(self.base - new.base, scale, new.shift - self.shift))
     }
+}
+
+/// Whether a row max is unset, or too large for a fused instruction.
+#[inline]
+pub fn needs_base<C: Config>(max: f32, scale: f32) -> bool {
+    // A sum of the rounded P cancels the shift's rounding. An unrounded one needs the largest P to round to 1.
+    let limit = if matches!(C::VARIANT.row_sum, RowSum::Vector) { 1 << 13 } else { 1 << 19 };
+    !is_grouped::<C>() && Offset::fused::<C>(max, scale).shift.abs() >= limit as f32
 }
 
 #[inline]
@@ -76,15 +83,22 @@ pub const fn unset<C: Config>() -> f32 {
     if is_grouped::<C>() { group::UNSET } else { f32::MIN }
 }
 
-/// The row maxes after a block in which this lane's largest scores are `largest`; `None` if the whole warp keeps its own.
+/// The row maxes after a block in which this lane's largest scores are `largest`; `None` if the whole warp keeps its own,
+/// and no lane `insists`.
 ///
 /// # Safety
 /// The warp is converged.
 #[inline]
-pub unsafe fn raised<C: Config>(max: [f32; 2], largest: [f32; 2], scale: f32, exists: [bool; 2]) -> Option<[f32; 2]> {
+pub unsafe fn raised<C: Config>(
+    max: [f32; 2],
+    largest: [f32; 2],
+    scale: f32,
+    exists: [bool; 2],
+    insists: bool,
+) -> Option<[f32; 2]> {
     match C::VARIANT.max {
         MaxPolicy::Exact => Some(exact::raised(max, largest)),
-        MaxPolicy::Conditional | MaxPolicy::Speculative => conditional::raised::<C>(max, largest, scale),
+        MaxPolicy::Conditional | MaxPolicy::Speculative => conditional::raised::<C>(max, largest, scale, insists),
         MaxPolicy::Group => group::raised::<C>(max[0], largest, scale, exists),
     }
 }

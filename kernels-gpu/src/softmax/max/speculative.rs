@@ -9,11 +9,13 @@ use super::conditional::limit;
 use crate::arch::Format;
 use crate::config::{Config, RowSum};
 use crate::softmax::Probabilities;
-use crate::tile::{Storage, any};
+use crate::tile::Storage;
 
 /// A second try costs about as much as several checks. Each rise of a row max counts for this many blocks, and what is
-/// counted beyond one rise is checked.
-const BLOCKS_PER_RISE: i32 = 12;
+/// counted beyond one rise is checked. In e4m3 rises are common, and a check is a larger part of a block.
+const fn blocks_per_rise<C: Config>() -> i32 {
+    if C::IS_FP8 { 3 } else { 12 }
+}
 const MOST_RISES: i32 = 3;
 
 /// Which of a tile's blocks a warp checks. Blocks are visited in falling order.
@@ -38,23 +40,21 @@ impl Speculation {
 
     /// Looks ahead from a block that was checked or tried twice. `required` is the next one that must be checked.
     #[inline]
-    pub fn plan(&mut self, block: u32, has_risen: bool, required: i32) {
+    pub fn plan<C: Config>(&mut self, block: u32, has_risen: bool, required: i32) {
         let block = block as i32;
-        let extended = (self.horizon.min(block) - BLOCKS_PER_RISE).max(block - MOST_RISES * BLOCKS_PER_RISE);
+        let per_rise = blocks_per_rise::<C>();
+        let extended = (self.horizon.min(block) - per_rise).max(block - MOST_RISES * per_rise);
         self.horizon = if has_risen { extended } else { self.horizon };
-        self.next_check = if self.horizon < block - BLOCKS_PER_RISE { block } else { required };
+        self.next_check = if self.horizon < block - per_rise { block } else { required };
     }
 
-    /// Whether a row max may have to rise for this P, or some P is a NaN.
-    ///
-    /// # Safety
-    /// The warp is converged.
+    /// Whether this lane's P may need a row max to rise, or holds a NaN.
     #[inline]
-    pub unsafe fn has_failed<C: Config>(p: &Probabilities<C>) -> bool {
+    pub fn fails<C: Config>(p: &Probabilities<C>) -> bool {
         // Instructions on pairs of 16 bits would do for f16, but ptxas then copies all of P for wgmma.
         let larger = |a: f32, b: f32| f32::from_bits(a.to_bits().max(b.to_bits()));
         let reaches_limit = |[upper, lower]: [f32; 2]| larger(upper, lower).to_bits() >= limit::<C>().to_bits();
-        any(match (C::VARIANT.row_sum, C::Element::FORMAT) {
+        match (C::VARIANT.row_sum, C::Element::FORMAT) {
             (RowSum::Rounded, _) => reaches_limit(p.sums),
             // P is not negative, so it orders as integers, of which Hopper compares three at once.
             (_, Format::F16) => reaches_limit(p.unrounded.reduce(larger)),
@@ -62,6 +62,6 @@ impl Speculation {
             (_, Format::Bf16) => p.operand.or_words(|word| word) & 0x4000_4000 != 0,
             // Only 448 and the NaN carry into the sign.
             (_, Format::E4m3) => p.operand.or_words(|word| word.wrapping_add(0x0202_0202)) & 0x8080_8080 != 0,
-        })
+        }
     }
 }
