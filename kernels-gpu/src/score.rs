@@ -89,8 +89,11 @@ impl ScoreMod {
             return;
         }
         dots.scale_rows([self.factor; 2]);
-        if self.softcap > if PRECISE { 0.0 } else { LARGEST_QUICK_CAP } {
-            // The fences keep ptxas from working on more scores at once than a main loop has registers for.
+        // Compared as an integer, the softcap stays in a uniform register.
+        let needs_precision =
+            if PRECISE { self.softcap.to_bits() as i32 > 0 } else { self.softcap > LARGEST_QUICK_CAP };
+        // The fences keep ptxas from working on more scores at once than a main loop has registers for.
+        if needs_precision {
             for fragment in dots.fragments_mut() {
                 *fragment = fragment.map(|x| self.softcap * precise_tanh(x));
                 if !PRECISE {
@@ -98,7 +101,12 @@ impl ScoreMod {
                 }
             }
         } else if !PRECISE && self.is_capped() {
-            dots.update(|x, _, _| quick_tanh(x, self.softcap));
+            for (j, fragment) in dots.fragments_mut().iter_mut().enumerate() {
+                *fragment = fragment.map(|x| quick_tanh(x, self.softcap));
+                if j == 7 && W::N > 64 {
+                    arch::scheduling_fence(self.is_active - 1);
+                }
+            }
         }
         if self.slopes != 0 {
             let rows = rows.load();

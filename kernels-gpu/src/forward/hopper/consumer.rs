@@ -49,6 +49,10 @@ struct Task<'a, C: Config> {
 impl<C: Config> Task<'_, C> {
     /// Such a variant loads what it seldom needs from shared memory again.
     const IS_SHORT_OF_REGISTERS: bool = Softmax::<C>::EARLY_FRAGMENTS == 0;
+    /// Whether the queries' stage is released after the main loop, which saves a register in it. The next tile's
+    /// queries are in another stage by then.
+    const RELEASES_Q_LATE: bool =
+        Self::IS_SHORT_OF_REGISTERS && !C::VARIANT.holds_queries && C::VARIANT.query_stages > 1;
 
     #[inline]
     unsafe fn mask(&self) -> Mask {
@@ -89,7 +93,8 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     /// Works through the CTA's tiles.
     #[inline]
     pub unsafe fn run(mut self) {
-        while self.jobs.has_job(0) {
+        // Otherwise LLVM keeps the phase of an earlier wait for this job in a register through the fallback.
+        while self.jobs.has_job(arch::opaque(0)) {
             let suspects = self.attend_tiles();
             fallback::<C>(self.params, self.rows(), suspects);
             self.jobs.advance();
@@ -136,7 +141,9 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         let (mut softmax, mut block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
 
         self.k.release();
-        self.q.release_if(C::VARIANT.holds_queries || blocks.is_last(block));
+        if !Task::<C>::RELEASES_Q_LATE {
+            self.q.release_if(C::VARIANT.holds_queries || blocks.is_last(block));
+        }
         to_scores::<C>(&mut scores, block, &mask, &task.score_mod);
         softmax.start(&mut scores, mask.exists);
         let p = softmax.probabilities(scores, dropout_mask::<C, C::Keys>(self.params, mask.rows, block));
@@ -153,6 +160,9 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             block = arch::opaque(blocks.after(block));
             progress = self.step(task, progress, block);
         }
+        if Task::<C>::RELEASES_Q_LATE {
+            self.q.release();
+        }
         let blocks = if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.job().blocks } else { blocks };
         (progress, SecondLevel::<C>::has_flushed(blocks, blocks.last()))
     }
@@ -167,7 +177,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
 
         let mut scores = scores.wait::<1>();
         self.k.release();
-        if !C::VARIANT.holds_queries {
+        if !C::VARIANT.holds_queries && !Task::<C>::RELEASES_Q_LATE {
             self.q.release_if(blocks.is_last(block));
         }
         let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block);
