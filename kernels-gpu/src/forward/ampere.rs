@@ -85,7 +85,11 @@ unsafe fn attend<C: Config>(
         (tile.query_address(&params.q, tile.query(row)), true)
     });
     let paged_tile = C::VARIANT.reads_pages.then_some(rows[0].address);
-    let start_loading = |block| stage::<C>(block).start_loading(threads::<C>(), params, tile, paged_tile, block);
+    let start_loading = |block| {
+        // Dropout leaves no registers for the tile's addresses.
+        let tile = &if C::VARIANT.drops { rows[0].load().tile } else { *tile };
+        stage::<C>(block).start_loading(threads::<C>(), params, tile, paged_tile, block)
+    };
     start_loading(blocks.first());
     finish_loading();
 

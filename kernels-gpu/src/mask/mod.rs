@@ -83,7 +83,7 @@ impl Mask {
     ///
     /// # Safety
     /// As [`Self::new`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn apply<W: Extent>(&self, scores: &mut Accumulator<W>, start: u32, hidden: f32) {
         if (start + W::N as u32 - 1) as i32 > self.common.last {
             let limit =

@@ -7,7 +7,7 @@ use super::Mask;
 use crate::arch::{self, Format};
 use crate::tile::warp::{RightFragment, RightOperand, add_fragment};
 use crate::tile::{Accumulator, Element, Extent, Operand};
-use core::hint::{cold_path, select_unpredictable};
+use core::hint::select_unpredictable;
 
 impl Mask {
     /// Scales the rows of `output` by `factors`, and adds P V for the keys from `start`. A sum that `is_long` is taken
@@ -32,13 +32,11 @@ impl Mask {
         // As an `else`, each way would get registers of its own for the output.
         let hides_keys = self.hides_keys::<K>(start + zero);
         if is_long | hides_keys {
-            cold_path();
             let exempt = if hides_keys { 0 } else { u32::MAX };
             let finite = |pair| pair & (exempt | !E::non_finite_halves(pair));
             values.for_each(|j, v| add(output, j, add_fragment([0.0; 4], &p, v.map(|pairs| pairs.map(finite))), zero));
         }
         if hides_keys {
-            cold_path();
             let mut visible = Accumulator::<K>::zero();
             visible.update(|_, _, _| 1.0);
             self.apply(&mut visible, start, 0.0);

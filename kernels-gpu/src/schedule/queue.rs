@@ -74,6 +74,15 @@ impl Receiver {
         uniform(arch::load_shared_x4(self.0.wait_ahead(ahead))[1]) != 0
     }
 
+    /// What [`Self::has_job`] has answered for the next job, read again.
+    ///
+    /// # Safety
+    /// See the type. It has been asked since the last [`Self::advance`].
+    #[inline]
+    pub unsafe fn had_next_job(&self) -> bool {
+        uniform(arch::load_shared_x4(self.0.stage_ahead(1))[1]) != 0
+    }
+
     /// The current job.
     ///
     /// # Safety

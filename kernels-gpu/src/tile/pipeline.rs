@@ -186,7 +186,13 @@ impl Consumer {
     /// The address of the oldest stage not yet released, without waiting for it.
     #[inline]
     pub fn stage(&self) -> u32 {
-        self.pipeline.stage(self.released)
+        self.stage_ahead(0)
+    }
+
+    /// As [`Self::stage`], `ahead` stages further on.
+    #[inline]
+    pub fn stage_ahead(&self, ahead: u32) -> u32 {
+        self.pipeline.stage(self.released + ahead)
     }
 
     /// As [`Self::wait`], `ahead` stages further on.

@@ -122,6 +122,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             }
 
             let suspects = epilogue(self.params, &self.rows().load(), &softmax, &output);
+            let more = if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.had_next_job() } else { more };
             let stop = self.group.any(suspects.exist() | !more);
             scores = next.wait::<0>();
             if stop {
