@@ -1,7 +1,7 @@
 //! Every shipped kernel by name, and the ways to launch one.
 
 use crate::{
-    case::{Case, Fp8},
+    case::{Case, Fp8, Values},
     check::{check, check_all},
     edge_cases::crowded,
 };
@@ -24,6 +24,9 @@ pub fn add(suite: &mut Suite, config: Config) {
     }
     if config.arch == Arch::Sm90 && config.stands_for_family() {
         suite.add("launch_choices_change_no_bit", move |device| launch_choices_change_no_bit(device, config));
+    }
+    if config.arch == Arch::Sm90 && config.is_auto() {
+        suite.add("larger_tiles_change_no_bit", move |device| larger_tiles_change_no_bit(device, config));
     }
 }
 
@@ -69,5 +72,21 @@ fn launch_choices_change_no_bit(device: &Device, config: Config) -> Result<()> {
         }
     }
     ensure!(differing.is_empty(), "these differ from a plain launch: {differing:?}");
+    Ok(())
+}
+
+/// The planner chooses between these by the size of the batch, which must not change a sequence's result.
+fn larger_tiles_change_no_bit(device: &Device, config: Config) -> Result<()> {
+    let pairs = [
+        (DType::Bf16, ["sm90_bf16_d64_tensor", "sm90_bf16_d64_long"]),
+        (DType::F16, ["sm90_f16_d64_tensor", "sm90_f16_d64_long"]),
+    ];
+    for ((dtype, names), qk) in pairs.into_iter().flat_map(|pair| [(pair, 1.0), (pair, 6.0)]) {
+        let case = Case { dtype, head_dim: 64, values: Values::Normal { qk, v: 1.0 }, ..Case::new(200, 700) };
+        let [small, large] = names.map(|name| {
+            check(device, config, &Case { overrides: Overrides { kernel: Some(name), ..Overrides::default() }, ..case })
+        });
+        ensure!(small? == large?, "{names:?} differ: {case:?}");
+    }
     Ok(())
 }

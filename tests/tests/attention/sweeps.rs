@@ -40,10 +40,11 @@ pub fn sweep<S: Strategy, R>(
     let seed = SHARDS.wrapping_mul(number_from_env("FERROFLASH_TEST_SEED")?.unwrap_or(0)).wrapping_add(shard);
     // Each mode gets cases of its own.
     let seed = seed ^ (config.softmax as u64) << 60;
-    let (cases, longest) = match (device.is_emulator(), is_light()) {
-        (true, _) => (8, 330),
-        (false, true) => (4, 330),
-        (false, false) => (20, 900),
+    let draws_as_gpu = !device.is_emulator() || env::var_os("FERROFLASH_TEST_AS_GPU").is_some();
+    let (cases, longest) = match (draws_as_gpu, is_light()) {
+        (false, _) => (8, 330),
+        (true, true) => (4, 330),
+        (true, false) => (20, 900),
     };
     let cases = number_from_env("FERROFLASH_TEST_CASES")?.map_or(cases, |all| all.div_ceil(SHARDS)).try_into()?;
     let mut runner = TestRunner::new(ProptestConfig {
@@ -54,7 +55,7 @@ pub fn sweep<S: Strategy, R>(
         ..ProptestConfig::default()
     });
     let strategy = strategy(longest);
-    if device.is_emulator() {
+    if !draws_as_gpu {
         let test = |case| check(device, config, &case).map(drop).map_err(|e| TestCaseError::fail(format!("{e:#}")));
         return runner.run(&strategy, test).map_err(|error| anyhow!("{error}"));
     }

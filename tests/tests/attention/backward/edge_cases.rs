@@ -103,6 +103,7 @@ fn extreme_logits() -> Vec<Case> {
     let mut cases = vec![
         Case { scale: Some(3e8), heads: 2, kv_heads: 2, ..Case::new(8, 8) },
         Case { values: large, ..Case::new(1, 1) },
+        Case { values: large, ..Case::new(70, 1) },
         Case { values: large, ..Case::new(70, 20) },
         Case { values: large, causal: true, head_dim: 256, ..Case::new(70, 300) },
         Case { values: large, heads: 2, sinks: Some(&[1e9, 0.0]), dropout: Some(0.2), ..narrow(70, 300) },
