@@ -1,7 +1,7 @@
 //! Inputs that have broken other libraries' gradients.
 
 use super::call::{Training, add_tables, check, check_all};
-use super::judge::compare;
+use super::judge::{compare, judge};
 use crate::{
     case::{Case, Layout, Values},
     check::{Launch, each},
@@ -36,6 +36,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     ];
     add_tables(suite, config, tables);
     suite.add("backward::huge_logits", move |device| each(&huge_logits(), |case| huge(device, config, case)));
+    suite.add("backward::one_huge_key", move |device| one_huge_key(device, config));
     suite.add("backward::repeats_bit_for_bit", move |device| repeats_bit_for_bit(device, config));
     suite.add("backward::layout_changes_no_bit", move |device| layout_changes_no_bit(device, config));
     suite.add_emulator("backward::thread_order_changes_no_bit", move |_| thread_order_changes_no_bit(config));
@@ -97,13 +98,24 @@ fn huge(device: &Device, config: Config, case: &Case) -> Result<()> {
     Ok(())
 }
 
+/// A single key has a P of 1 whatever its logit, so dV is dO. The LSE is not judged: it is the logit itself, and one
+/// that cancels to a thousandth of its terms is beyond the rule's 1e-5 for any sum in f32.
+fn one_huge_key(device: &Device, config: Config) -> Result<()> {
+    let one = Case { values: Values::Normal { qk: 30_000.0, v: 1.0 }, ..Case::new(1, 1) };
+    each(&[Case { batch: 70, ..one }, Case { seqlen_q: 70, ..one }], |case| {
+        let training = Training::<bf16>::new(device, config, case)?;
+        let gradients = training.run_unjudged()?;
+        ensure!(case.seqlen_q > 1 || gradients.0[2] == training.dout.1, "dV is not dO: {case:?}");
+        judge(&training, &training.call.outputs()?, &gradients)
+    })
+}
+
 /// f32 holds these LSEs too coarsely for P, or only just well enough.
 fn extreme_logits() -> Vec<Case> {
     let large = Values::Normal { qk: 30_000.0, v: 1.0 };
     let mut cases = vec![
         Case { scale: Some(3e8), heads: 2, kv_heads: 2, ..Case::new(8, 8) },
         Case { values: large, ..Case::new(1, 1) },
-        Case { values: large, ..Case::new(70, 1) },
         Case { values: large, ..Case::new(70, 20) },
         Case { values: large, causal: true, head_dim: 256, ..Case::new(70, 300) },
         Case { values: large, heads: 2, sinks: Some(&[1e9, 0.0]), dropout: Some(0.2), ..narrow(70, 300) },
