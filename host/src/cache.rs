@@ -1,7 +1,5 @@
 //! How a call finds its keys in a KV cache, and rotates new ones by rotary embedding.
 
-use crate::Result;
-
 /// Makes `k` and `v` a cache, in which each sequence has a length of its own. `T` is the interface's kind of tensor.
 ///
 /// | | `k` and `v` |
@@ -51,15 +49,18 @@ impl<T> Cache<T> {
     }
 
     /// Converts each tensor, given its name.
-    pub(crate) fn try_map<U>(self, mut convert: impl FnMut(T, &str) -> Result<U>) -> Result<Cache<U>> {
-        let seqlens = convert(self.seqlens, "cache_seqlens")?;
-        let mut optional = |list: Option<T>, name| list.map(|list| convert(list, name)).transpose();
+    pub(crate) fn try_map<'a, U, E>(
+        &'a self,
+        mut convert: impl FnMut(&'a T, &str) -> Result<U, E>,
+    ) -> Result<Cache<U>, E> {
+        let seqlens = convert(&self.seqlens, "cache_seqlens")?;
+        let mut optional = |list: &'a Option<T>, name| list.as_ref().map(|list| convert(list, name)).transpose();
         Ok(Cache {
             seqlens,
-            cu_seqlens_q: optional(self.cu_seqlens_q, "cu_seqlens_q")?,
-            block_table: optional(self.block_table, "block_table")?,
-            batch_idx: optional(self.batch_idx, "cache_batch_idx")?,
-            leftpad: optional(self.leftpad, "cache_leftpad")?,
+            cu_seqlens_q: optional(&self.cu_seqlens_q, "cu_seqlens_q")?,
+            block_table: optional(&self.block_table, "block_table")?,
+            batch_idx: optional(&self.batch_idx, "cache_batch_idx")?,
+            leftpad: optional(&self.leftpad, "cache_leftpad")?,
         })
     }
 }
@@ -88,8 +89,11 @@ impl<T> Rotary<T> {
         Self { interleaved: false, ..Self::interleaved(cos, sin) }
     }
 
-    pub(crate) fn try_map<U>(self, mut convert: impl FnMut(T, &str) -> Result<U>) -> Result<Rotary<U>> {
+    pub(crate) fn try_map<'a, U, E>(
+        &'a self,
+        mut convert: impl FnMut(&'a T, &str) -> Result<U, E>,
+    ) -> Result<Rotary<U>, E> {
         let Self { cos, sin, interleaved } = self;
-        Ok(Rotary { cos: convert(cos, "rotary_cos")?, sin: convert(sin, "rotary_sin")?, interleaved })
+        Ok(Rotary { cos: convert(cos, "rotary_cos")?, sin: convert(sin, "rotary_sin")?, interleaved: *interleaved })
     }
 }

@@ -32,6 +32,8 @@ mod emulated;
 mod error;
 pub mod fp8;
 #[doc(hidden)]
+pub mod inputs;
+#[doc(hidden)]
 pub mod lab;
 mod merge;
 mod options;

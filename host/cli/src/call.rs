@@ -1,9 +1,9 @@
 //! Inputs on a device, a forward pass over them, and its results.
 
-use crate::extras::Converted;
 use crate::failure::Result;
 use crate::file::Named;
 use crate::shape::{Layout, Shape};
+use ferroflash::inputs::{Inputs, OptionalInputs};
 use ferroflash::reference::{Array, Row};
 use ferroflash::{Attention, DType, Device, Element, Options, Tensor, TensorMut, TensorRef, Upstream, lab};
 use half::{bf16, f16};
@@ -24,15 +24,14 @@ impl Uploaded {
 
     /// Runs a pass of its own, and counts the rows that the fallback computed again.
     pub fn redone_rows(&self, shape: &Shape, options: Options) -> Result<usize> {
-        let (device, [q, k, v]) = (self.tensors[0].device(), self.views(shape)?);
+        let device = self.tensors[0].device();
         let extras = shape.extras.upload(device)?;
-        Ok(lab::redone_rows(device, extras.add_to(Attention::new(q, k, v).options(options)))?)
+        Ok(lab::redone_rows(device, attention(self.views(shape)?, &extras, options))?)
     }
 
     /// For a shape that appends nothing.
     pub fn call(&self, shape: &Shape, options: Options) -> Result<Call<'_>> {
-        let [q, k, v] = self.views(shape)?;
-        Call::new(&self.tensors[5], Attention::new(q, k, v).options(options), None, shape, self.layout)
+        Call::new(&self.tensors[5], self.views(shape)?, None, shape, self.layout, options)
     }
 
     /// For any shape. The lengths stay as they are, so every launch appends to the same slots.
@@ -43,8 +42,7 @@ impl Uploaded {
         let (stored, [q, k, v, k_new, v_new, dout]) = (shape.stored(self.layout), &mut self.tensors);
         let caches = [stored[1].view(k.view_mut())?, stored[2].view(v.view_mut())?];
         let (k, v) = (stored[3].view(k_new.view())?, stored[4].view(v_new.view())?);
-        let attention = Attention::new(stored[0].view(q.view())?, k, v).options(options);
-        Call::new(dout, attention, Some(caches), shape, self.layout)
+        Call::new(dout, [stored[0].view(q.view())?, k, v], Some(caches), shape, self.layout, options)
     }
 
     /// Downloads `k` and `v`, if the shape appends to them. Their descales come too.
@@ -61,11 +59,12 @@ impl Uploaded {
 
 /// A forward pass with its outputs allocated.
 pub struct Call<'a> {
-    /// Without the extras.
-    attention: Attention<'a>,
+    /// Q, K and V.
+    views: [TensorRef<'a>; 3],
+    options: Options,
     /// What it appends to.
     caches: Option<[TensorMut<'a>; 2]>,
-    extras: Converted<Tensor>,
+    extras: OptionalInputs<Tensor>,
     out: Tensor,
     lse: Tensor,
     /// Empty, unless a backward pass follows.
@@ -78,19 +77,20 @@ impl<'a> Call<'a> {
     /// The outputs start as NaN, so that a row which the kernel skips fails the check.
     fn new(
         dout: &'a Tensor,
-        attention: Attention<'a>,
+        views: [TensorRef<'a>; 3],
         caches: Option<[TensorMut<'a>; 2]>,
         shape: &Shape,
         layout: Layout,
+        options: Options,
     ) -> Result<Self> {
         let device = dout.device();
         let out = Tensor::nans(device, shape.types.out, &shape.stored_out(layout).shape)?;
         let lse = Tensor::nans(device, DType::F32, &shape.stored_lse())?;
-        Ok(Self { attention, caches, extras: shape.extras.upload(device)?, out, lse, dout, shape: *shape, layout })
+        Ok(Self { views, options, caches, extras: shape.extras.upload(device)?, out, lse, dout, shape: *shape, layout })
     }
 
     pub fn set_options(&mut self, options: Options) {
-        self.attention = self.attention.options(options);
+        self.options = options;
     }
 
     pub fn device(&self) -> &Device {
@@ -98,7 +98,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn attention(&self) -> Attention<'_> {
-        self.extras.add_to(self.attention)
+        attention(self.views, &self.extras, self.options)
     }
 
     /// Its results and `dout`, for a backward pass.
@@ -132,7 +132,7 @@ impl<'a> Call<'a> {
 
     /// Launches it `runs` times, at least once, and returns the median time in milliseconds.
     pub fn time(&mut self, device: &Device, runs: usize) -> Result<f64> {
-        let attention = self.extras.add_to(self.attention);
+        let attention = attention(self.views, &self.extras, self.options);
         let mut out = self.shape.stored_out(self.layout).view(self.out.view_mut())?;
         let times = device.time(runs, || {
             let (out, lse) = (out.reborrow(), Some(self.lse.view_mut()));
@@ -147,6 +147,14 @@ impl<'a> Call<'a> {
     pub fn download(&self) -> Result<Outputs> {
         Ok(Outputs { out: self.out.to_bytes()?, lse: self.lse.to_vec()?, shape: self.shape, layout: self.layout })
     }
+}
+
+pub fn attention<'a>(
+    [q, k, v]: [TensorRef<'a>; 3],
+    extras: &'a OptionalInputs<Tensor>,
+    options: Options,
+) -> Attention<'a> {
+    Attention::from_inputs(Inputs::new(q, k, v, extras.map(Tensor::view))).options(options)
 }
 
 /// Downloads consecutive elements of a 16-bit tensor.

@@ -3,9 +3,9 @@
 
 use crate::cache::KvCache;
 use crate::failure::Result;
-use ferroflash::raw::{Forward, View};
-use ferroflash::reference::{Array, Reference};
-use ferroflash::{Attention, Cache, DType, Device, Rotary, Tensor};
+use bytemuck::cast_slice;
+use ferroflash::inputs::OptionalInputs;
+use ferroflash::{Cache, DType, Device, Rotary, Tensor};
 
 /// A small array.
 #[derive(Clone)]
@@ -38,21 +38,8 @@ pub struct Extras {
     pub alibi_slopes: Option<Table>,
     pub sinks: Option<Table>,
     pub dropout: Option<Dropout>,
-    /// A gradient that arrives through the LSE. It belongs to the backward pass, and is not [`Converted`].
+    /// A gradient that arrives through the LSE. It belongs to the backward pass, so [`Extras::convert`] leaves it out.
     pub dlse: Option<Table>,
-}
-
-/// [`Extras`] in the form that one interface takes.
-pub struct Converted<T> {
-    query_offsets: Option<T>,
-    key_offsets: Option<T>,
-    /// The lengths, the block table, the rows and the left padding.
-    cache: [Option<T>; 4],
-    rotary: Option<([T; 2], bool)>,
-    descales: [Option<T>; 3],
-    alibi_slopes: Option<T>,
-    sinks: Option<T>,
-    dropout: Option<(f32, T)>,
 }
 
 impl Extras {
@@ -75,98 +62,54 @@ impl Extras {
         self.offsets.as_ref().map(|[queries, _]| queries).or_else(|| self.cache.as_ref()?.query_offsets.as_ref())
     }
 
-    fn convert<'a, T>(
+    /// Them as the library takes them, in the kind of tensor that `convert` makes of bytes, a type and a shape.
+    pub fn convert<'a, T>(
         &'a self,
         convert: impl Fn(&'a [u8], DType, &[usize]) -> ferroflash::Result<T>,
-    ) -> Result<Converted<T>> {
-        let offsets = |list: &'a Vec<i32>| convert(bytemuck::cast_slice(list), DType::I32, &[list.len()]);
-        let list = |list: &'a Table<i32>| convert(bytemuck::cast_slice(&list.values), DType::I32, &list.shape);
-        let table = |table: &'a Table| convert(bytemuck::cast_slice(&table.values), DType::F32, &table.shape);
-        let lists = self.cache.as_ref().map_or([None; 4], |cache| {
-            [Some(&cache.seqlens), cache.block_table.as_ref(), cache.batch_idx.as_ref(), cache.leftpad.as_ref()]
-        });
-        let [seqlens, block_table, batch_idx, leftpad] = lists.map(|given| given.map(list).transpose());
-        let rotary = self.cache.as_ref().and_then(|cache| cache.rotary.as_ref()).map(|rotary| -> Result<_> {
-            let tables = rotary.tables.each_ref();
-            let [cos, sin] = tables.map(|bits| convert(bytemuck::cast_slice(&bits.values), rotary.dtype, &bits.shape));
-            Ok(([cos?, sin?], rotary.interleaved))
-        });
-        let dropout = self.dropout.as_ref().map(|Dropout { probability, state }| {
-            convert(bytemuck::cast_slice(state), DType::I64, &[2]).map(|state| (*probability, state))
-        });
-        let [q, k, v] = self.descales.each_ref().map(|descale| descale.as_ref().map(table).transpose());
-        Ok(Converted {
-            query_offsets: self.query_offsets().map(offsets).transpose()?,
-            key_offsets: self.offsets.as_ref().map(|[_, keys]| offsets(keys)).transpose()?,
-            cache: [seqlens?, block_table?, batch_idx?, leftpad?],
-            rotary: rotary.transpose()?,
-            descales: [q?, k?, v?],
-            alibi_slopes: self.alibi_slopes.as_ref().map(table).transpose()?,
-            sinks: self.sinks.as_ref().map(table).transpose()?,
-            dropout: dropout.transpose()?,
-        })
-    }
-
-    /// Adds their shapes to a call that is only planned.
-    pub fn outline(&self, call: Forward, address: u64) -> Result<Forward> {
-        Ok(self.convert(|_, dtype, shape| View::contiguous(address, dtype, shape))?.add_to_raw(call, |&view| view))
-    }
-
-    pub fn add_to<'a>(&'a self, call: Reference<'a>) -> Result<Reference<'a>> {
-        let arrays = self.convert(Array::from_bytes)?;
-        let call = match (arrays.query_offsets.zip(arrays.key_offsets), arrays.cache(|&array| array)) {
-            (Some((q, k)), _) => call.packed(q, k),
-            (_, Some(cache)) => call.cache(cache),
-            _ => call,
+    ) -> Result<OptionalInputs<T>> {
+        let offsets = |list: &'a Vec<i32>| convert(cast_slice(list), DType::I32, &[list.len()]);
+        let list = |list: &'a Table<i32>| convert(cast_slice(&list.values), DType::I32, &list.shape);
+        let table = |table: &'a Option<Table>| {
+            table.as_ref().map(|table| convert(cast_slice(&table.values), DType::F32, &table.shape)).transpose()
         };
-        let call = arrays.dropout.into_iter().fold(call, |call, (probability, state)| call.dropout(probability, state));
-        let [q, k, v] = arrays.descales;
-        let call = call.q_descale(q).k_descale(k).v_descale(v);
-        Ok(call.rotary(arrays.rotary(|&array| array)).alibi_slopes(arrays.alibi_slopes).sinks(arrays.sinks))
-    }
-
-    pub fn upload(&self, device: &Device) -> Result<Converted<Tensor>> {
-        self.convert(|bytes, dtype, shape| Tensor::from_bytes(device, dtype, shape, bytes))
-    }
-}
-
-impl<T> Converted<T> {
-    fn cache<'a, U>(&'a self, view: impl Fn(&'a T) -> U) -> Option<Cache<U>> {
-        let [seqlens, block_table, batch_idx, leftpad] = self.cache.each_ref().map(|list| list.as_ref().map(&view));
-        let cache = self.query_offsets.iter().map(&view).fold(Cache::new(seqlens?), Cache::packed);
-        let cache = block_table.into_iter().fold(cache, Cache::block_table);
-        Some(leftpad.into_iter().fold(batch_idx.into_iter().fold(cache, Cache::batch_idx), Cache::leftpad))
-    }
-
-    fn rotary<'a, U>(&'a self, view: impl Fn(&'a T) -> U) -> Option<Rotary<U>> {
-        let ([cos, sin], interleaved) = self.rotary.as_ref()?;
-        let (cos, sin) = (view(cos), view(sin));
-        Some(if *interleaved { Rotary::interleaved(cos, sin) } else { Rotary::halves(cos, sin) })
-    }
-
-    pub fn add_to_raw(&self, call: Forward, view: impl Fn(&T) -> View + Copy) -> Forward {
-        let offsets = self.query_offsets.as_ref().zip(self.key_offsets.as_ref());
-        let call = offsets.map_or(call, |(q, k)| call.packed(view(q), view(k)));
-        let call = self.cache(view).map_or(call, |cache| call.cache(cache)).rotary(self.rotary(view));
-        let call = self.dropout.as_ref().map_or(call, |(probability, state)| call.dropout(*probability, view(state)));
-        let [q, k, v] = self.descales.each_ref().map(|descale| descale.as_ref().map(view));
-        let call = call.q_descale(q).k_descale(k).v_descale(v);
-        call.alibi_slopes(self.alibi_slopes.as_ref().map(view)).sinks(self.sinks.as_ref().map(view))
-    }
-}
-
-impl Converted<Tensor> {
-    pub fn add_to<'a>(&'a self, call: Attention<'a>) -> Attention<'a> {
-        let offsets = self.query_offsets.as_ref().zip(self.key_offsets.as_ref());
-        let call = offsets.map_or(call, |(q, k)| call.packed(q, k));
-        let call = self.cache(Tensor::view).map_or(call, |cache| call.cache(cache));
-        let call = self.rotary(Tensor::view).map_or(call, |rotary| call.rotary(rotary));
-        let call = self.alibi_slopes.as_ref().map_or(call, |slopes| call.alibi_slopes(slopes));
-        let call = self.dropout.as_ref().map_or(call, |(probability, state)| call.dropout(*probability, state));
         let [q, k, v] = &self.descales;
-        let call = v
-            .iter()
-            .fold(k.iter().fold(q.iter().fold(call, Attention::q_descale), Attention::k_descale), Attention::v_descale);
-        self.sinks.as_ref().map_or(call, |sinks| call.sinks(sinks))
+        let mut inputs = OptionalInputs {
+            descales: [table(q)?, table(k)?, table(v)?],
+            alibi_slopes: table(&self.alibi_slopes)?,
+            sinks: table(&self.sinks)?,
+            ..OptionalInputs::NONE
+        };
+        if let Some([queries, keys]) = &self.offsets {
+            inputs.offsets = Some([offsets(queries)?, offsets(keys)?]);
+        }
+        if let Some(Dropout { probability, state }) = &self.dropout {
+            inputs.dropout = Some((*probability, convert(cast_slice(state), DType::I64, &[2])?));
+        }
+        let Some(given) = &self.cache else { return Ok(inputs) };
+        let mut cache = Cache::new(list(&given.seqlens)?);
+        if let Some(queries) = &given.query_offsets {
+            cache = cache.packed(offsets(queries)?);
+        }
+        if let Some(pages) = &given.block_table {
+            cache = cache.block_table(list(pages)?);
+        }
+        if let Some(rows) = &given.batch_idx {
+            cache = cache.batch_idx(list(rows)?);
+        }
+        if let Some(pads) = &given.leftpad {
+            cache = cache.leftpad(list(pads)?);
+        }
+        inputs.cache = Some(cache);
+        if let Some(rotary) = &given.rotary {
+            let [cos, sin] =
+                rotary.tables.each_ref().map(|bits| convert(cast_slice(&bits.values), rotary.dtype, &bits.shape));
+            inputs.rotary =
+                Some(if rotary.interleaved { Rotary::interleaved(cos?, sin?) } else { Rotary::halves(cos?, sin?) });
+        }
+        Ok(inputs)
+    }
+
+    pub fn upload(&self, device: &Device) -> Result<OptionalInputs<Tensor>> {
+        self.convert(|bytes, dtype, shape| Tensor::from_bytes(device, dtype, shape, bytes))
     }
 }

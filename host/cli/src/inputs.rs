@@ -47,16 +47,13 @@ impl Inputs {
         Ok(Uploaded { layout: self.layout, tensors: [q?, k?, v?, k_new?, v_new?, dout?] })
     }
 
-    pub fn reference(&self, shape: &Shape, options: Options) -> Result<Reference<'_>> {
+    pub fn reference<'a>(&'a self, shape: &'a Shape, options: Options) -> Result<Reference<'a>> {
         let (stored, tensors) = (shape.stored(self.layout), &self.tensors);
         let [q, k, v, k_new, v_new] =
             std::array::from_fn(|index| stored[index].array(tensors[index].bytes(), tensors[index].dtype()));
-        let call = if shape.appends() {
-            Reference::new(q?, k_new?, v_new?).append_to(k?, v?)
-        } else {
-            Reference::new(q?, k?, v?)
-        };
-        shape.extras.add_to(call.options(options))
+        let (q, optional) = (q?, shape.extras.convert(Array::from_bytes)?);
+        let over = |k, v| Reference::from_inputs(ferroflash::inputs::Inputs::new(q, k, v, optional)).options(options);
+        Ok(if shape.appends() { over(k_new?, v_new?).append_to(k?, v?) } else { over(k?, v?) })
     }
 
     pub fn dout(&self, shape: &Shape) -> Result<Array<'_>> {

@@ -11,6 +11,7 @@ use crate::features;
 use crate::report;
 use crate::stored::Stored;
 use crate::types::Types;
+use ferroflash::inputs::Inputs;
 use ferroflash::raw::{Forward, View};
 use ferroflash::reference::Row;
 use ferroflash::{DType, Device, Options, Plan};
@@ -204,12 +205,9 @@ impl Shape {
         let (stored, dtypes) = (self.stored(layout), self.types.stored());
         let [q, k, v, k_new, v_new] = std::array::from_fn(|index| stored[index].at(ALIGNED, dtypes[index]));
         let (q, k, v, out) = (q?, k?, v?, self.stored_out(layout).at(ALIGNED, self.types.out)?);
-        let call = if self.appends() {
-            Forward::new(q, k_new?, v_new?, out).append_to(k, v)
-        } else {
-            Forward::new(q, k, v, out)
-        };
-        let call = self.extras.outline(call, ALIGNED)?;
+        let optional = self.extras.convert(|_, dtype, shape| View::contiguous(ALIGNED, dtype, shape))?;
+        let over = |k, v| Forward::from_inputs(Inputs::new(q, k, v, optional), out);
+        let call = if self.appends() { over(k_new?, v_new?).append_to(k, v) } else { over(k, v) };
         Ok(call.lse(View::contiguous(ALIGNED, DType::F32, &self.stored_lse())?).options(options))
     }
 

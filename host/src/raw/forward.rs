@@ -1,7 +1,8 @@
 //! The arguments of a forward pass.
 
-use super::{Inputs, View};
-use crate::{Cache, Options, Rotary};
+use super::View;
+use crate::inputs::{Inputs, OptionalInputs, setters};
+use crate::{Options, Rotary};
 
 /// The arguments of a forward pass.
 ///
@@ -21,7 +22,7 @@ use crate::{Cache, Options, Rotary};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Forward {
-    pub(crate) inputs: Inputs<View>,
+    pub(super) inputs: Inputs<View>,
     pub(super) out: View,
     pub(super) lse: Option<View>,
     pub(super) options: Options,
@@ -30,24 +31,20 @@ pub struct Forward {
 impl Forward {
     /// A call with the default options and no LSE.
     pub fn new(q: View, k: View, v: View, out: View) -> Self {
-        Self { inputs: Inputs::new(q, k, v), out, lse: None, options: Options::new() }
+        Self::from_inputs(Inputs::new(q, k, v, OptionalInputs::NONE), out)
     }
 
-    /// Takes sequences of different lengths, laid end to end. Every tensor loses its batch axis: `q`, `k`, `v` and
-    /// `out` are (tokens, heads, dim), and the LSE is (heads, tokens).
-    ///
-    /// Each list is a contiguous i32 (batch + 1), and sequence `b` has the tokens from its entry `b` up to its entry
-    /// `b + 1`. A query outside all sequences sees no key. Only the kernel reads the offsets: it clamps them into the
-    /// tensors and takes a falling pair as empty, so bad ones cause no access out of bounds.
-    pub fn packed(mut self, cu_seqlens_q: View, cu_seqlens_k: View) -> Self {
-        self.inputs.offsets = Some([cu_seqlens_q, cu_seqlens_k]);
-        self
+    #[doc(hidden)]
+    pub fn from_inputs(inputs: Inputs<View>, out: View) -> Self {
+        Self { inputs, out, lse: None, options: Options::new() }
     }
 
-    /// Makes `k` and `v` a KV cache.
-    pub fn cache(mut self, cache: Cache<View>) -> Self {
-        self.inputs.cache = Some(cache);
-        self
+    setters! {
+        held: View,
+        required: View,
+        optional: impl Into<Option<View>>,
+        rotary: impl Into<Option<Rotary<View>>>,
+        wrap: std::convert::identity,
     }
 
     /// Takes `k` and `v` as new tokens: the call writes them into these caches, after each sequence's length, and then
@@ -58,56 +55,6 @@ impl Forward {
     /// Tokens for which a sequence has no room are dropped. Two sequences must not append to the same slot.
     pub fn append_to(mut self, k_cache: View, v_cache: View) -> Self {
         self.inputs.targets = Some([k_cache, v_cache]);
-        self
-    }
-
-    /// Rotates the appended keys and the queries; `q` itself is not written. It needs [`Forward::append_to`].
-    pub fn rotary(mut self, rotary: impl Into<Option<Rotary<View>>>) -> Self {
-        self.inputs.rotary = rotary.into();
-        self
-    }
-
-    /// Adds `-slope * |i + seqlen_k - seqlen_q - j|` to the score of query `i` and key `j`, after the scale and the
-    /// cap. The slopes are f32 (heads) or (batch, heads), with a head stride of 1.
-    pub fn alibi_slopes(mut self, slopes: impl Into<Option<View>>) -> Self {
-        self.inputs.alibi_slopes = slopes.into();
-        self
-    }
-
-    /// Gives each head one more logit, which joins the softmax's denominator and the LSE as it is, and has no value:
-    /// a contiguous f32 (heads).
-    pub fn sinks(mut self, sinks: impl Into<Option<View>>) -> Self {
-        self.inputs.sinks = sinks.into();
-        self
-    }
-
-    /// Multiplies an e4m3 `q` by these factors: f32 (batch, kv_heads) or (kv_heads), with any strides. The default is
-    /// 1.
-    pub fn q_descale(mut self, descale: impl Into<Option<View>>) -> Self {
-        self.inputs.descales[0] = descale.into();
-        self
-    }
-
-    /// As [`Forward::q_descale`], for e4m3 keys. Those that the call appends are divided by it, and saturate.
-    pub fn k_descale(mut self, descale: impl Into<Option<View>>) -> Self {
-        self.inputs.descales[1] = descale.into();
-        self
-    }
-
-    /// As [`Forward::q_descale`], for e4m3 values. Those that the call appends are divided by it, and saturate.
-    pub fn v_descale(mut self, descale: impl Into<Option<View>>) -> Self {
-        self.inputs.descales[2] = descale.into();
-        self
-    }
-
-    /// Zeroes each probability with this `probability`, rounded to a multiple of 2^-16, and divides the others by
-    /// `1 - probability`. The LSE is that without dropout.
-    ///
-    /// `rng_state` is a contiguous i64 (2), the seed and the offset. The kernel reads it, so a graph that changes it
-    /// draws a new mask on each replay. The backward pass needs the same values. It takes the `auto` or `vector`
-    /// softmax.
-    pub fn dropout(mut self, probability: f32, rng_state: View) -> Self {
-        self.inputs.dropout = Some((probability, rng_state));
         self
     }
 

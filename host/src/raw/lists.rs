@@ -1,9 +1,9 @@
 //! The offsets, lengths and page numbers of a call, copied to the host and checked.
 
-use super::inputs::OFFSET_NAMES;
-use super::{Inputs, Sizes};
+use super::Sizes;
 use crate::Cache;
 use crate::error::{Result, require};
+use crate::inputs::{Inputs, OFFSET_NAMES};
 use std::ops::Range;
 
 pub(crate) struct Lists {
@@ -18,9 +18,9 @@ impl Lists {
     pub fn read<T: Copy>(inputs: &Inputs<T>, sizes: Sizes, read: impl Fn(T) -> Result<Vec<i32>>) -> Result<Self> {
         let lists = Self {
             sizes,
-            query_offsets: inputs.query_offsets().copied().map(&read).transpose()?,
-            key_offsets: inputs.offsets.map(|[_, keys]| read(keys)).transpose()?,
-            cache: inputs.cache.map(|cache| cache.try_map(|list, _| read(list))).transpose()?,
+            query_offsets: inputs.optional.query_offsets().copied().map(&read).transpose()?,
+            key_offsets: inputs.optional.offsets.map(|[_, keys]| read(keys)).transpose()?,
+            cache: inputs.optional.cache.map(|cache| cache.try_map(|&list, _| read(list))).transpose()?,
         };
         let offsets = [(&lists.query_offsets, sizes.seqlen_q), (&lists.key_offsets, sizes.seqlen_k)];
         for (name, (offsets, tokens)) in OFFSET_NAMES.iter().zip(offsets) {

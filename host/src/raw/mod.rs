@@ -6,7 +6,6 @@
 mod backward;
 mod engine;
 mod forward;
-mod inputs;
 mod lists;
 mod sizes;
 pub(crate) mod validate;
@@ -18,4 +17,4 @@ pub(crate) use engine::Backend;
 pub use engine::{Engine, Stream, Workspace};
 pub use forward::Forward;
 pub use view::View;
-pub(crate) use {inputs::Inputs, lists::Lists, lists::check_offsets, sizes::Sizes};
+pub(crate) use {lists::Lists, lists::check_offsets, sizes::Sizes};

@@ -1,9 +1,9 @@
 //! The sizes on which a call's tensors agree.
 
-use super::inputs::DESCALE_NAMES;
+use super::View;
 use super::validate::expect;
-use super::{Inputs, View};
 use crate::error::{Error, Result, require};
+use crate::inputs::{DESCALE_NAMES, Inputs};
 use crate::{Cache, DType, Rotary};
 use std::ops::Deref;
 
@@ -34,16 +34,17 @@ pub(crate) struct Sizes {
 
 impl Inputs<View> {
     /// Checks the types and the shapes against each other.
-    pub fn sizes(&self) -> Result<Sizes> {
-        let is_clear = self.cache.is_none() || self.offsets.is_none();
+    pub(crate) fn sizes(&self) -> Result<Sizes> {
+        let optional = &self.optional;
+        let is_clear = optional.cache.is_none() || optional.offsets.is_none();
         require!(is_clear, "cu_seqlens_k", "given beside a cache", "one of them; `Cache::packed` packs the queries");
         let (dtype, packed, [(k_name, k), (v_name, v)]) =
-            (self.q.dtype(), self.query_offsets().is_some(), self.attended());
+            (self.q.dtype(), optional.query_offsets().is_some(), self.attended());
         let [outer, seqlen_q, heads, head_dim] = extents("q", &self.q, packed)?;
-        let [rows_or_pages, keys_in_each, kv_heads, _] = extents(k_name, k, self.offsets.is_some())?;
-        let [.., value_dim] = extents(v_name, v, self.offsets.is_some())?;
-        let batch = self.query_offsets().map_or(Ok(outer), sequences)?;
-        let kv_extents = [if self.cache.is_some() { rows_or_pages } else { outer }, keys_in_each];
+        let [rows_or_pages, keys_in_each, kv_heads, _] = extents(k_name, k, optional.offsets.is_some())?;
+        let [.., value_dim] = extents(v_name, v, optional.offsets.is_some())?;
+        let batch = optional.query_offsets().map_or(Ok(outer), sequences)?;
+        let kv_extents = [if optional.cache.is_some() { rows_or_pages } else { outer }, keys_in_each];
         let (seqlen_k, appended, rotary) = (keys_in_each, 0, None);
         let kv_dtype = if k.dtype() == DType::E4m3 { DType::E4m3 } else { dtype };
         let mut sizes = Sizes {
@@ -63,42 +64,42 @@ impl Inputs<View> {
         };
 
         let attended =
-            |dim| Shape { extents: [kv_extents[0], kv_extents[1], kv_heads, dim], packed: self.offsets.is_some() };
+            |dim| Shape { extents: [kv_extents[0], kv_extents[1], kv_heads, dim], packed: optional.offsets.is_some() };
         expect(k_name, k, kv_dtype, &attended(head_dim))?;
         expect(v_name, v, kv_dtype, &attended(value_dim))?;
         require!(heads % kv_heads == 0, "the number of heads of {k_name}", "{kv_heads}", "a divisor of q's {heads}");
-        if let Some([_, keys]) = &self.offsets {
+        if let Some([_, keys]) = &optional.offsets {
             expect("cu_seqlens_k", keys, DType::I32, &[batch + 1])?;
         }
-        if let Some(cache) = &self.cache {
+        if let Some(cache) = &optional.cache {
             require!(dtype != DType::E4m3, "the type of q", "e4m3 over a cache", "f16 or bf16; the cache may be e4m3");
             sizes.seqlen_k = sizes.capacity(cache)?;
         }
         if self.targets.is_some() {
-            require!(self.cache.is_some(), "cache_seqlens", "missing", "the lengths at which to append");
+            require!(optional.cache.is_some(), "cache_seqlens", "missing", "the lengths at which to append");
             sizes.appended = if packed { seqlen_q } else { extents("k", &self.k, false)?[1] };
             expect("k", &self.k, dtype, &sizes.shape([batch, sizes.appended, kv_heads, head_dim]))?;
             expect("v", &self.v, dtype, &sizes.shape([batch, sizes.appended, kv_heads, value_dim]))?;
         }
-        if let Some(rotary) = &self.rotary {
+        if let Some(rotary) = &optional.rotary {
             require!(self.targets.is_some(), "rotary embedding", "given alone", "it only in a call that appends keys");
             sizes.rotary = Some(sizes.rotary_extents(rotary)?);
         }
-        if let Some(slopes) = &self.alibi_slopes {
+        if let Some(slopes) = &optional.alibi_slopes {
             sizes.per_head("alibi_slopes", slopes, heads)?;
         }
-        for ((name, descale), scaled) in DESCALE_NAMES.iter().zip(&self.descales).zip([dtype, kv_dtype, kv_dtype]) {
+        for ((name, descale), scaled) in DESCALE_NAMES.iter().zip(&optional.descales).zip([dtype, kv_dtype, kv_dtype]) {
             if let Some(descale) = descale {
                 require!(scaled == DType::E4m3, "{name}", "given for a tensor of {scaled}", "it only for one of e4m3");
                 sizes.per_head(name, descale, kv_heads)?;
             }
         }
-        if let Some(sinks) = &self.sinks {
+        if let Some(sinks) = &optional.sinks {
             expect("sinks", sinks, DType::F32, &[heads])?;
         }
-        if let Some((probability, state)) = &self.dropout {
+        if let Some((probability, state)) = &optional.dropout {
             require!((0.0..1.0).contains(probability), "dropout_p", "{probability}", "a probability from 0 to under 1");
-            require!(self.cache.is_none(), "dropout", "given beside a cache", "only one of them");
+            require!(optional.cache.is_none(), "dropout", "given beside a cache", "only one of them");
             require!(
                 *probability == 0.0 || kv_dtype != DType::E4m3,
                 "dropout_p",

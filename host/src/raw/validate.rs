@@ -1,9 +1,9 @@
 //! Turns a call into a [`Problem`], or says what is wrong with it. Only a refusal allocates.
 
-use super::inputs::{CACHE_NAMES, DESCALE_NAMES, OFFSET_NAMES};
-use super::{Backward, Forward, Inputs, Sizes, View};
+use super::{Backward, Forward, Sizes, View};
 use crate::DType;
 use crate::error::{Result, require};
+use crate::inputs::{CACHE_NAMES, DESCALE_NAMES, Inputs, OFFSET_NAMES, OptionalInputs};
 use crate::problem::{Append, Cache, Gradients, Operand, Problem, Rotary};
 use ferroflash_kernels::params::Descale;
 
@@ -11,7 +11,8 @@ const AXES: [&str; 4] = ["batch", "length", "head", "dim"];
 pub(super) const ALIGNMENT: u64 = 16;
 
 fn problem(call: &Forward) -> Result<Problem> {
-    let (sizes, inputs @ Inputs { q, offsets, alibi_slopes, sinks, .. }) = (call.inputs.sizes()?, &call.inputs);
+    let (sizes, inputs) = (call.inputs.sizes()?, &call.inputs);
+    let OptionalInputs { offsets, alibi_slopes, sinks, .. } = &inputs.optional;
     let [(k_name, k), (v_name, v)] = inputs.attended();
     let Sizes { dtype, kv_dtype, batch, seqlen_q, seqlen_k, heads, kv_heads, head_dim, value_dim, .. } = sizes;
     require!(matches!(dtype, DType::F16 | DType::Bf16 | DType::E4m3), "the type of q", "{dtype}", "f16, bf16 or e4m3");
@@ -21,7 +22,7 @@ fn problem(call: &Forward) -> Result<Problem> {
     for (name, dim) in [("head_dim", head_dim), ("value_dim", value_dim)] {
         require!(kv_dtype != DType::E4m3 || dim.is_multiple_of(16), "{name}", "{dim} in e4m3", "a multiple of 16");
     }
-    let descale = |which: usize| descale(DESCALE_NAMES[which], inputs.descales[which].as_ref());
+    let descale = |which: usize| descale(DESCALE_NAMES[which], inputs.optional.descales[which].as_ref());
     let problem = Problem {
         dtype,
         kv_dtype,
@@ -34,17 +35,17 @@ fn problem(call: &Forward) -> Result<Problem> {
         kv_heads,
         head_dim,
         value_dim,
-        q: operand("q", q)?,
+        q: operand("q", &inputs.q)?,
         k: operand(k_name, k)?,
         v: operand(v_name, v)?,
         out: operand("out", &call.out)?,
         lse: call.lse.map_or(Ok(0), |view| lse("lse", &view, &sizes))?,
-        offsets: match inputs.query_offsets() {
+        offsets: match inputs.optional.query_offsets() {
             Some(q) => Some([list(OFFSET_NAMES[0], q)?, offsets.map_or(Ok(0), |[_, k]| list(OFFSET_NAMES[1], &k))?]),
             None => None,
         },
         kv_extents: sizes.kv_extents,
-        cache: inputs.cache.as_ref().map(cache).transpose()?,
+        cache: inputs.optional.cache.as_ref().map(cache).transpose()?,
         append: inputs.targets.as_ref().map(|targets| append(inputs, targets, &sizes)).transpose()?,
         alibi: alibi_slopes.map_or(Ok(0), |view| list("alibi_slopes", &view))?,
         alibi_batch_stride: match alibi_slopes {
@@ -53,6 +54,7 @@ fn problem(call: &Forward) -> Result<Problem> {
         },
         sinks: sinks.map_or(Ok(0), |view| list("sinks", &view))?,
         dropout: inputs
+            .optional
             .dropout
             .filter(|&(p, _)| p > 0.0)
             .map(|(p, state)| Ok((p, list("rng_state", &state)?)))
@@ -81,7 +83,7 @@ pub(super) fn forward(call: &Forward) -> Result<Problem> {
 
 pub(super) fn backward(call: &Backward) -> Result<(Problem, Gradients)> {
     let Forward { inputs, out, lse: given_lse, .. } = &call.forward;
-    require!(inputs.cache.is_none(), "a cache", "given to a backward pass", "dense or packed keys");
+    require!(inputs.optional.cache.is_none(), "a cache", "given to a backward pass", "dense or packed keys");
     require!(given_lse.is_some(), "lse", "missing", "the one that the forward pass wrote");
     let (problem, sizes) = (problem(&call.forward)?, inputs.sizes()?);
     sizes.expect_differentiable()?;
@@ -91,7 +93,7 @@ pub(super) fn backward(call: &Backward) -> Result<(Problem, Gradients)> {
         writable(name, gradient).and_then(|()| operand(name, gradient))
     };
     let dsinks = |view: View| {
-        require!(inputs.sinks.is_some(), "dsinks", "given alone", "it only in a call with sinks");
+        require!(inputs.optional.sinks.is_some(), "dsinks", "given alone", "it only in a call with sinks");
         expect("dsinks", &view, DType::F32, &[sizes.heads]).and_then(|()| list("dsinks", &view))
     };
     let [dq, dk, dv] = &call.gradients;
@@ -129,7 +131,7 @@ fn append(inputs: &Inputs<View>, targets: &[View; 2], sizes: &Sizes) -> Result<A
         k: operand("k", &inputs.k)?,
         v: operand("v", &inputs.v)?,
         tokens: sizes.appended,
-        rotary: inputs.rotary.zip(sizes.rotary).map(rotary).transpose()?,
+        rotary: inputs.optional.rotary.zip(sizes.rotary).map(rotary).transpose()?,
     })
 }
 

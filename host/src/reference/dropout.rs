@@ -14,7 +14,7 @@ pub(super) struct Dropout {
 
 impl Dropout {
     pub fn of(call: &Reference) -> Option<Self> {
-        call.inputs.dropout.map(|(probability, state): (f32, Array)| {
+        call.inputs.optional.dropout.map(|(probability, state): (f32, Array)| {
             let state = state.elements::<i64>();
             let [seed, offset] = [state[0], state[1]].map(|number| [number as u32, (number >> 32) as u32]);
             Self { probability: probability.into(), mixed_offset: philox(offset, seed[0]), seed_high: seed[1] }

@@ -33,8 +33,9 @@ pub use backward::{ExpectedGradients, Gradient, GradientComparison, GradientRow,
 pub use compare::{Check, Comparison, Rule};
 
 use crate::error::{Result, require};
-use crate::raw::{Inputs, Lists, Sizes};
-use crate::{Cache, Options, Rotary};
+use crate::inputs::{Inputs, OptionalInputs, setters};
+use crate::raw::{Lists, Sizes};
+use crate::{Options, Rotary};
 use rand::{SeedableRng, rngs::SmallRng, seq::index};
 
 /// One query of one head, by its index in the output.
@@ -72,6 +73,9 @@ enum Selection {
 }
 
 /// A forward pass to compute in `f64`, with the shapes of [`raw::Forward`](crate::raw::Forward) and any head dim.
+///
+/// Where a kernel would force offsets, lengths or pages into bounds, this refuses them. It rounds rotated queries and
+/// keys to their type, and draws the kernels' dropout mask.
 #[must_use]
 pub struct Reference<'a> {
     inputs: Inputs<Array<'a>>,
@@ -83,60 +87,25 @@ pub struct Reference<'a> {
 impl<'a> Reference<'a> {
     /// All rows, with the default options. The arrays' type is the one that the accuracy rule is stated for.
     pub fn new(q: Array<'a>, k: Array<'a>, v: Array<'a>) -> Self {
-        Self { inputs: Inputs::new(q, k, v), options: Options::new(), selection: Selection::All, progress: &|_, _| () }
+        Self::from_inputs(Inputs::new(q, k, v, OptionalInputs::NONE))
     }
 
-    /// As [`Forward::packed`](crate::raw::Forward::packed). Offsets that fall or leave their tensor are refused.
-    pub fn packed(self, cu_seqlens_q: Array<'a>, cu_seqlens_k: Array<'a>) -> Self {
-        Self { inputs: Inputs { offsets: Some([cu_seqlens_q, cu_seqlens_k]), ..self.inputs }, ..self }
+    #[doc(hidden)]
+    pub fn from_inputs(inputs: Inputs<Array<'a>>) -> Self {
+        Self { inputs, options: Options::new(), selection: Selection::All, progress: &|_, _| () }
     }
 
-    /// As [`Forward::cache`](crate::raw::Forward::cache). Lengths and pages that are out of range are refused.
-    pub fn cache(self, cache: Cache<Array<'a>>) -> Self {
-        Self { inputs: Inputs { cache: Some(cache), ..self.inputs }, ..self }
+    setters! {
+        held: Array<'a>,
+        required: Array<'a>,
+        optional: impl Into<Option<Array<'a>>>,
+        rotary: impl Into<Option<Rotary<Array<'a>>>>,
+        wrap: std::convert::identity,
     }
 
     /// As [`Forward::append_to`](crate::raw::Forward::append_to), with the caches as they were before the call.
     pub fn append_to(self, k_cache: Array<'a>, v_cache: Array<'a>) -> Self {
         Self { inputs: Inputs { targets: Some([k_cache, v_cache]), ..self.inputs }, ..self }
-    }
-
-    /// As [`Forward::rotary`](crate::raw::Forward::rotary). Rotated queries and keys are rounded to their type.
-    pub fn rotary(self, rotary: impl Into<Option<Rotary<Array<'a>>>>) -> Self {
-        Self { inputs: Inputs { rotary: rotary.into(), ..self.inputs }, ..self }
-    }
-
-    /// As [`Forward::alibi_slopes`](crate::raw::Forward::alibi_slopes).
-    pub fn alibi_slopes(self, slopes: impl Into<Option<Array<'a>>>) -> Self {
-        Self { inputs: Inputs { alibi_slopes: slopes.into(), ..self.inputs }, ..self }
-    }
-
-    /// As [`Forward::sinks`](crate::raw::Forward::sinks).
-    pub fn sinks(self, sinks: impl Into<Option<Array<'a>>>) -> Self {
-        Self { inputs: Inputs { sinks: sinks.into(), ..self.inputs }, ..self }
-    }
-
-    /// As [`Forward::q_descale`](crate::raw::Forward::q_descale).
-    pub fn q_descale(mut self, descale: impl Into<Option<Array<'a>>>) -> Self {
-        self.inputs.descales[0] = descale.into();
-        self
-    }
-
-    /// As [`Forward::k_descale`](crate::raw::Forward::k_descale).
-    pub fn k_descale(mut self, descale: impl Into<Option<Array<'a>>>) -> Self {
-        self.inputs.descales[1] = descale.into();
-        self
-    }
-
-    /// As [`Forward::v_descale`](crate::raw::Forward::v_descale).
-    pub fn v_descale(mut self, descale: impl Into<Option<Array<'a>>>) -> Self {
-        self.inputs.descales[2] = descale.into();
-        self
-    }
-
-    /// As [`Forward::dropout`](crate::raw::Forward::dropout), with the same mask.
-    pub fn dropout(self, probability: f32, rng_state: Array<'a>) -> Self {
-        Self { inputs: Inputs { dropout: Some((probability, rng_state)), ..self.inputs }, ..self }
     }
 
     /// Sets the options. The choice of kernel has no bearing on the answers, but
@@ -168,7 +137,7 @@ impl<'a> Reference<'a> {
     }
 
     fn lists(&self) -> Result<Lists> {
-        let sizes = self.inputs.try_map(|array, _| Ok(array.view))?.sizes()?;
+        let sizes = self.inputs.map(|array| array.view).sizes()?;
         Lists::read(&self.inputs, sizes, |list| Ok(list.elements()))
     }
 }

@@ -19,8 +19,8 @@ pub(super) struct ScoreMod {
 
 impl ScoreMod {
     pub fn of(call: &Reference, sizes: &Sizes) -> Result<Self> {
-        let [slopes, sinks] =
-            [call.inputs.alibi_slopes, call.inputs.sinks].map(|array| array.map_or(Vec::new(), |list| list.elements()));
+        let [slopes, sinks] = [call.inputs.optional.alibi_slopes, call.inputs.optional.sinks]
+            .map(|array| array.map_or(Vec::new(), |list| list.elements()));
         let (scale, softcap) = (call.options.scale_for(sizes.head_dim)?.into(), call.options.checked_softcap()?.into());
         Ok(Self { scale, softcap, heads: sizes.heads, slopes, sinks, dropout: Dropout::of(call) })
     }

@@ -64,7 +64,8 @@ impl Vectors<'_> {
         if self.lists.sizes.kv_dtype != DType::E4m3 {
             return;
         }
-        let descale = self.call.inputs.descales[which].map_or(1.0, |list| list.number([sequence.index, kv_head]));
+        let descale =
+            self.call.inputs.optional.descales[which].map_or(1.0, |list| list.number([sequence.index, kv_head]));
         for x in vector {
             *x = f64::from(descale) * if is_new { DType::E4m3.round((*x as f32 / descale).into()) } else { *x };
         }
@@ -95,7 +96,7 @@ impl Vectors<'_> {
 
     /// Applies rotary embedding, if there is any, and rounds the result as a cache would hold it.
     fn rotate(&self, vector: &mut [f64], position: usize) {
-        let Some((rotary, [_, dim])) = self.call.inputs.rotary.zip(self.lists.sizes.rotary) else { return };
+        let Some((rotary, [_, dim])) = self.call.inputs.optional.rotary.zip(self.lists.sizes.rotary) else { return };
         let [cos, sin] =
             [rotary.cos, rotary.sin].map(|table| Vector::new(dim / 2).load(&table, [0, 0, position]).to_vec());
         let round = |x: f64| self.lists.sizes.dtype.round(x);

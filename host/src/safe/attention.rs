@@ -1,13 +1,16 @@
 //! The forward pass on borrowed tensors.
 
 use super::{Device, Tensor, TensorMut, TensorRef, buffer::Buffer};
-use crate::raw::{Forward, Inputs, Lists, Sizes, Stream, View, Workspace};
-use crate::{Cache, DType, Options, Plan, Result, Rotary};
+use crate::inputs::{Inputs, OptionalInputs, setters};
+use crate::raw::{Forward, Lists, Sizes, Stream, View, Workspace};
+use crate::{DType, Options, Plan, Result, Rotary};
 
 /// Stands in for the address of an output that does not exist yet.
 const UNALLOCATED: u64 = 256;
 
 /// The inputs of a forward pass, with the shapes and strides that [`raw::Forward`](Forward) describes.
+///
+/// [`Device::check`] finds bad offsets, lengths and pages. [`Device::append_and_forward`] makes it a call that appends.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Attention<'a> {
@@ -18,61 +21,20 @@ pub struct Attention<'a> {
 impl<'a> Attention<'a> {
     /// A call with the default options. Each argument is a `&Tensor` or a view of one.
     pub fn new(q: impl Into<TensorRef<'a>>, k: impl Into<TensorRef<'a>>, v: impl Into<TensorRef<'a>>) -> Self {
-        Self { inputs: Inputs::new(q.into(), k.into(), v.into()), options: Options::new() }
+        Self::from_inputs(Inputs::new(q.into(), k.into(), v.into(), OptionalInputs::NONE))
     }
 
-    /// Takes sequences laid end to end, as [`Forward::packed`] describes. [`Device::check`] finds bad offsets.
-    pub fn packed(mut self, cu_seqlens_q: impl Into<TensorRef<'a>>, cu_seqlens_k: impl Into<TensorRef<'a>>) -> Self {
-        self.inputs.offsets = Some([cu_seqlens_q.into(), cu_seqlens_k.into()]);
-        self
+    #[doc(hidden)]
+    pub fn from_inputs(inputs: Inputs<TensorRef<'a>>) -> Self {
+        Self { inputs, options: Options::new() }
     }
 
-    /// Makes `k` and `v` a KV cache, or with [`Device::append_and_forward`] describes the caches that they go into.
-    pub fn cache(mut self, cache: Cache<TensorRef<'a>>) -> Self {
-        self.inputs.cache = Some(cache);
-        self
-    }
-
-    /// Adds rotary embedding to a call for [`Device::append_and_forward`].
-    pub fn rotary(mut self, rotary: Rotary<TensorRef<'a>>) -> Self {
-        self.inputs.rotary = Some(rotary);
-        self
-    }
-
-    /// Adds ALiBi's bias, as [`Forward::alibi_slopes`] describes.
-    pub fn alibi_slopes(mut self, slopes: impl Into<TensorRef<'a>>) -> Self {
-        self.inputs.alibi_slopes = Some(slopes.into());
-        self
-    }
-
-    /// Adds attention sinks, as [`Forward::sinks`] describes.
-    pub fn sinks(mut self, sinks: impl Into<TensorRef<'a>>) -> Self {
-        self.inputs.sinks = Some(sinks.into());
-        self
-    }
-
-    /// Scales e4m3 queries, as [`Forward::q_descale`] describes.
-    pub fn q_descale(mut self, descale: impl Into<TensorRef<'a>>) -> Self {
-        self.inputs.descales[0] = Some(descale.into());
-        self
-    }
-
-    /// Scales e4m3 keys, as [`Forward::k_descale`] describes.
-    pub fn k_descale(mut self, descale: impl Into<TensorRef<'a>>) -> Self {
-        self.inputs.descales[1] = Some(descale.into());
-        self
-    }
-
-    /// Scales e4m3 values, as [`Forward::v_descale`] describes.
-    pub fn v_descale(mut self, descale: impl Into<TensorRef<'a>>) -> Self {
-        self.inputs.descales[2] = Some(descale.into());
-        self
-    }
-
-    /// Adds dropout, as [`Forward::dropout`] describes.
-    pub fn dropout(mut self, probability: f32, rng_state: impl Into<TensorRef<'a>>) -> Self {
-        self.inputs.dropout = Some((probability, rng_state.into()));
-        self
+    setters! {
+        held: TensorRef<'a>,
+        required: impl Into<TensorRef<'a>>,
+        optional: impl Into<TensorRef<'a>>,
+        rotary: Rotary<TensorRef<'a>>,
+        wrap: Some,
     }
 
     /// Sets the options.
@@ -87,14 +49,12 @@ impl<'a> Attention<'a> {
     }
 
     pub(crate) fn sizes(&self) -> Result<Sizes> {
-        self.inputs.try_map(|view, _| Ok(view.as_raw()))?.sizes()
+        self.inputs.map(TensorRef::as_raw).sizes()
     }
 
     pub(crate) fn on(&self, device: &Device, out: View, lse: Option<View>) -> Result<Forward> {
         let inputs = self.inputs.try_map(|view, name| view.on(device, name))?;
-        let mut call = Forward::new(inputs.q, inputs.k, inputs.v, out);
-        call.inputs = inputs;
-        Ok(call.lse(lse).options(self.options))
+        Ok(Forward::from_inputs(inputs, out).lse(lse).options(self.options))
     }
 }
 

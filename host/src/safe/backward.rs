@@ -59,7 +59,8 @@ impl Device {
         self.plan(call)?;
         let like = |input: TensorRef| Tensor::zeros(self, input.as_raw().dtype(), input.shape());
         let (mut dq, mut dk, mut dv) = (like(call.inputs.q)?, like(call.inputs.k)?, like(call.inputs.v)?);
-        let mut dsinks = call.inputs.sinks.map(|sinks| Tensor::zeros(self, DType::F32, sinks.shape())).transpose()?;
+        let mut dsinks =
+            call.inputs.optional.sinks.map(|sinks| Tensor::zeros(self, DType::F32, sinks.shape())).transpose()?;
         self.backward_into(call, upstream, [&mut dq, &mut dk, &mut dv], dsinks.as_mut().map(Tensor::view_mut))?;
         Ok(Gradients { dq, dk, dv, dsinks })
     }

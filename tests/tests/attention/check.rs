@@ -3,12 +3,13 @@
 use crate::{
     case::{Case, rounded, with_types},
     extras::Extras,
-    judge::{Inputs, Outputs, judge},
+    judge::{Outputs, Values, judge},
     placed::Placed,
 };
 use anyhow::{Context, Result, ensure};
 use ferroflash::{
     DType, Device, Element, Options,
+    inputs::Inputs,
     raw::{Forward, Stream, View, Workspace},
 };
 use ferroflash_tests::Config;
@@ -166,7 +167,8 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
         let case @ Case { batch, heads, seqlen_q, .. } = self.case;
         let [q, k, v, out] = self.views().map(|view| case.seen(view));
         let lse = View::contiguous(self.lse.view.address(), DType::F32, case.axes(&[batch, heads, seqlen_q]))?;
-        self.extras.add_to_call(Forward::new(q?, k?, v?, out?).lse(case.lse.then_some(lse)).options(self.options))
+        let inputs = Inputs::new(q?, k?, v?, self.extras.views()?);
+        Ok(Forward::from_inputs(inputs, out?).lse(case.lse.then_some(lse)).options(self.options))
     }
 
     pub fn workspace(&self) -> Workspace {
@@ -196,7 +198,7 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
     }
 
     /// What Q, K and V hold.
-    pub fn values(&self) -> Inputs<'_, Q, KV> {
+    pub fn values(&self) -> Values<'_, Q, KV> {
         (&self.q.values, self.kv.each_ref().map(|input| &input.values[..]))
     }
 

@@ -5,11 +5,7 @@ use crate::{
     placed::Placed,
 };
 use anyhow::{Context, Result};
-use ferroflash::{
-    DType, Device,
-    raw::{Forward, View},
-    reference::{Array, Reference},
-};
+use ferroflash::{DType, Device, inputs::OptionalInputs, raw::View, reference::Array};
 
 /// A tensor of 32-bit words, on the host and on the device.
 struct Words {
@@ -37,13 +33,7 @@ impl Words {
     }
 }
 
-pub struct Extras {
-    offsets: Option<[Words; 2]>,
-    slopes: Option<Words>,
-    sinks: Option<Words>,
-    descales: [Option<Words>; 3],
-    dropout: Option<(f32, Words)>,
-}
+pub struct Extras(OptionalInputs<Words>);
 
 impl Extras {
     pub fn new(device: &Device, case: &Case) -> Result<Self> {
@@ -67,59 +57,34 @@ impl Extras {
         };
         let state = [case.seed, case.seed.wrapping_mul(0x9e37_79b9_7f4a_7c15)];
         let state = || Words::new(device, DType::I64, &[2], bytemuck::cast_slice(&state));
-        Ok(Self {
+        Ok(Self(OptionalInputs {
             dropout: case.dropout.map(|probability| state().map(|state| (probability, state))).transpose()?,
             offsets: case.offsets.map(offsets).transpose()?,
-            slopes: case.alibi.map(|shape| per_head(shape, case.heads, &SLOPES)).transpose()?,
+            alibi_slopes: case.alibi.map(|shape| per_head(shape, case.heads, &SLOPES)).transpose()?,
             descales: [descale(0)?, descale(1)?, descale(2)?],
             sinks: case.sinks.map(|sinks| cycled(&[case.heads], sinks)).transpose()?,
-        })
+            ..OptionalInputs::NONE
+        }))
     }
 
     pub fn store_offsets(&mut self, both: [&[i32]; 2]) -> Result<()> {
-        for (tensor, offsets) in self.offsets.iter_mut().flatten().zip(both) {
+        for (tensor, offsets) in self.0.offsets.iter_mut().flatten().zip(both) {
             tensor.words = tensor.placed.store(bytemuck::cast_slice(offsets))?;
         }
         Ok(())
     }
 
     pub fn store_rng_state(&mut self, state: [i64; 2]) -> Result<()> {
-        let (_, tensor) = self.dropout.as_mut().context("the case has no dropout")?;
+        let (_, tensor) = self.0.dropout.as_mut().context("the case has no dropout")?;
         tensor.words = tensor.placed.store(bytemuck::cast_slice(&state))?;
         Ok(())
     }
 
-    pub fn add_to_call(&self, mut call: Forward) -> Result<Forward> {
-        if let Some([q, k]) = &self.offsets {
-            call = call.packed(q.view()?, k.view()?);
-        }
-        if let Some(slopes) = &self.slopes {
-            call = call.alibi_slopes(slopes.view()?);
-        }
-        if let Some(sinks) = &self.sinks {
-            call = call.sinks(sinks.view()?);
-        }
-        if let Some((probability, state)) = &self.dropout {
-            call = call.dropout(*probability, state.view()?);
-        }
-        let [q, k, v] = self.descales.each_ref().map(|descale| descale.as_ref().map(Words::view).transpose());
-        Ok(call.q_descale(q?).k_descale(k?).v_descale(v?))
+    pub fn views(&self) -> Result<OptionalInputs<View>> {
+        self.0.try_map(|words, _| words.view())
     }
 
-    pub fn add_to_reference<'a>(&'a self, mut reference: Reference<'a>) -> Result<Reference<'a>> {
-        if let Some([q, k]) = &self.offsets {
-            reference = reference.packed(q.array()?, k.array()?);
-        }
-        if let Some(slopes) = &self.slopes {
-            reference = reference.alibi_slopes(slopes.array()?);
-        }
-        if let Some(sinks) = &self.sinks {
-            reference = reference.sinks(sinks.array()?);
-        }
-        if let Some((probability, state)) = &self.dropout {
-            reference = reference.dropout(*probability, state.array()?);
-        }
-        let [q, k, v] = self.descales.each_ref().map(|descale| descale.as_ref().map(Words::array).transpose());
-        Ok(reference.q_descale(q?).k_descale(k?).v_descale(v?))
+    pub fn arrays(&self) -> Result<OptionalInputs<Array<'_>>> {
+        self.0.try_map(|words, _| words.array())
     }
 }

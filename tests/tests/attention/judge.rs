@@ -4,6 +4,7 @@ use crate::{case::Case, extras::Extras};
 use anyhow::{Result, ensure};
 use ferroflash::{
     Element, Options, Plan,
+    inputs::Inputs,
     reference::{Array, Reference},
 };
 
@@ -15,23 +16,24 @@ pub const FEWEST_ROWS: usize = 64;
 pub type Outputs<T> = (Vec<T>, Vec<f32>);
 
 /// The elements of Q, K and V in row-major order.
-pub type Inputs<'a, Q, KV = Q> = (&'a [Q], [&'a [KV]; 2]);
+pub type Values<'a, Q, KV = Q> = (&'a [Q], [&'a [KV]; 2]);
 
 /// The reference for a case whose Q, K and V hold `inputs`.
 pub fn reference<'a>(
     case: &Case,
     extras: &'a Extras,
-    (q, [k, v]): Inputs<'a, impl Element, impl Element>,
+    (q, [k, v]): Values<'a, impl Element, impl Element>,
 ) -> Result<Reference<'a>> {
     let shapes = case.shapes();
     let [of_q, of_k, of_v, _] = shapes.each_ref().map(|shape| case.axes(shape));
-    extras.add_to_reference(Reference::new(Array::new(q, of_q)?, Array::new(k, of_k)?, Array::new(v, of_v)?))
+    let inputs = Inputs::new(Array::new(q, of_q)?, Array::new(k, of_k)?, Array::new(v, of_v)?, extras.arrays()?);
+    Ok(Reference::from_inputs(inputs))
 }
 
 pub fn judge<T: Element>(
     case: &Case,
     extras: &Extras,
-    inputs: Inputs<impl Element, impl Element>,
+    inputs: Values<impl Element, impl Element>,
     plan: &Plan,
     options: Options,
     (out, lse): &Outputs<T>,

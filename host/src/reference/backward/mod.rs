@@ -111,7 +111,7 @@ impl Reference<'_> {
     /// [`Reference::sample`] applies to each gradient. With [`Reference::rows`], dK and dV get the keys that those
     /// queries line up with, and the sinks their heads.
     pub fn backward(&self, upstream: Upstream) -> Result<ExpectedGradients> {
-        require!(self.inputs.cache.is_none(), "a cache", "given to a backward pass", "dense or packed keys");
+        require!(self.inputs.optional.cache.is_none(), "a cache", "given to a backward pass", "dense or packed keys");
         let lists = self.lists()?;
         let sizes = lists.sizes;
         sizes.expect_differentiable()?;
@@ -129,7 +129,7 @@ impl Reference<'_> {
             let keys = self.selection.rows([sizes.rows()[0], sizes.kv_heads, sizes.seqlen_k])?;
             (keys, self.selection.rows([1, sizes.heads, 1])?)
         };
-        sinks.retain(|_| self.inputs.sinks.is_some());
+        sinks.retain(|_| self.inputs.optional.sinks.is_some());
         compute::gradients(self, &upstream, &lists, [&queries, &keys, &sinks])
     }
 }

@@ -11,6 +11,7 @@ use crate::{
 use anyhow::{Context, Result, bail, ensure};
 use ferroflash::{
     DType, Device, Element, Options, Plan, Rotary,
+    inputs::Inputs,
     raw::{Forward, Stream, View, Workspace},
     reference::{Array, Reference, Row},
 };
@@ -125,15 +126,17 @@ impl<T: Element, KV: Element> Call<T, KV> {
         let seen = |view| last_axes(view, T::DTYPE, if case.spare.is_some() { 3 } else { 4 });
         let [q, k, v, cos, sin] = std::array::from_fn(|index| self.tensors[index].view);
         let [k_cache, v_cache] = self.caches.each_ref().map(|placed| placed.view);
+        let (q, out, optional) = (seen(q)?, seen(self.out.view)?, self.extras.views()?);
+        let over = |k, v| Forward::from_inputs(Inputs::new(q, k, v, optional), out);
         let call = match case.append {
-            Some(_) => Forward::new(seen(q)?, seen(k)?, seen(v)?, seen(self.out.view)?).append_to(k_cache, v_cache),
-            None => Forward::new(seen(q)?, k_cache, v_cache, seen(self.out.view)?),
+            Some(_) => over(seen(k)?, seen(v)?).append_to(k_cache, v_cache),
+            None => over(k_cache, v_cache),
         };
         let list = |list: usize, _| last_axes(self.placed_lists[list].view, DType::I32, self.lists.shape(list).len());
         let rotary = self.rotary([last_axes(cos, T::DTYPE, 2)?, last_axes(sin, T::DTYPE, 2)?]);
         let lse = View::contiguous(self.lse.view.address(), DType::F32, case.axes(&[batch, heads, queries]))?;
         let call = call.cache(self.lists.cache(list)?).rotary(rotary).lse(case.kind.lse.then_some(lse));
-        self.extras.add_to_call(call.options(self.options))
+        Ok(call.options(self.options))
     }
 
     pub fn plan(&self) -> Result<Plan> {
@@ -211,12 +214,14 @@ impl<T: Element, KV: Element> Call<T, KV> {
         let [q, k, v] = [0, 1, 2].map(|index| Array::new(&contents.inputs[index], case.axes(&shapes[index])));
         let [k_cache, v_cache] = [0, 1].map(|index| Array::new(&contents.before[index], &contents.cache_shapes[index]));
         let [cos, sin] = contents.tables.each_ref().map(|table| Array::new(table, &contents.table_shape));
+        let (q, optional) = (q?, self.extras.arrays()?);
+        let over = |k, v| Reference::from_inputs(Inputs::new(q, k, v, optional));
         let cached = match case.append {
-            Some(_) => Reference::new(q?, k?, v?).append_to(k_cache?, v_cache?).rotary(self.rotary([cos?, sin?])),
-            None => Reference::new(q?, k_cache?, v_cache?),
+            Some(_) => over(k?, v?).append_to(k_cache?, v_cache?).rotary(self.rotary([cos?, sin?])),
+            None => over(k_cache?, v_cache?),
         };
         let cached = cached.cache(self.lists.cache(|list, values| Array::new(values, &self.lists.shape(list)))?);
-        let cached = self.extras.add_to_reference(cached)?.options(case.kind.options()).sample(6, 0).compute()?;
+        let cached = cached.options(case.kind.options()).sample(6, 0).compute()?;
         let packed = |Row { batch, head, query }| Row { batch: 0, head, query: batch * shapes[0][1] + query };
         let rows = cached.rows().iter().map(|expected| packed(expected.row));
         for (a, b) in cached.rows().iter().zip(uncached.options(case.kind.options()).rows(rows).compute()?.rows()) {

@@ -6,8 +6,8 @@ use super::pool::Pool;
 use super::sample::{GROUP, Sample};
 use crate::bench::cells::LAYOUT;
 use crate::call::median_milliseconds;
-use crate::extras::Converted;
 use crate::failure::{Failure, Result};
+use ferroflash::inputs::{Inputs, OptionalInputs};
 use ferroflash::raw::{Forward, View, Workspace};
 use ferroflash::reference::Row;
 use ferroflash::{DType, Device, Options, Plan, Tensor, random};
@@ -22,7 +22,7 @@ pub struct Trial<'a> {
     case: &'a Case,
     pool: &'a Pool,
     q: Tensor,
-    lists: Converted<Tensor>,
+    lists: OptionalInputs<Tensor>,
     /// Those of all launches, one after another.
     out: Tensor,
     lse: Tensor,
@@ -64,8 +64,9 @@ impl<'a> Trial<'a> {
                     .map(|part| part.as_raw())
             };
             let (out, lse) = (part(&self.out, self.q.shape())?, part(&self.lse, &shape.stored_lse())?);
-            let call = Forward::new(self.q.as_raw(), half(0)?.as_raw(), half(1)?.as_raw(), out);
-            Ok(self.lists.add_to_raw(call.lse(lse).options(options), Tensor::as_raw))
+            let inputs =
+                Inputs::new(self.q.as_raw(), half(0)?.as_raw(), half(1)?.as_raw(), self.lists.map(Tensor::as_raw));
+            Ok(Forward::from_inputs(inputs, out).lse(lse).options(options))
         };
         let calls = (0..case.caches).map(call).collect::<Result<Vec<_>>>()?;
         let plan = self.device.engine().plan(&calls[0])?;
