@@ -44,6 +44,7 @@ pub mod random;
 pub mod raw;
 pub mod reference;
 mod safe;
+mod sizes;
 #[doc(hidden)]
 pub mod testing;
 

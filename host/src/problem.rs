@@ -1,6 +1,7 @@
 //! What the planner is given: a checked call, and the device's limits.
 
-use crate::{Arch, DType, Overrides, Softmax};
+use crate::sizes::Sizes;
+use crate::{DType, Options};
 use ferroflash_kernels::params::{Descale, Tensor};
 
 /// One of Q, K, V and the output. Strides count bytes, and the last axis is contiguous.
@@ -9,28 +10,20 @@ use ferroflash_kernels::params::{Descale, Tensor};
 /// stride 0; an empty tensor is all zeros.
 pub(crate) type Operand = Tensor;
 
-/// A forward pass whose arguments are consistent. Every length and count is under 2^30; only the batch and the two
-/// sequence lengths can be 0.
+/// A forward pass whose arguments are consistent. The queries are `F16`, `Bf16` or `E4m3`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Problem {
-    /// Of the queries: `F16`, `Bf16` or `E4m3`.
-    pub dtype: DType,
-    /// `dtype` or `E4m3`.
-    pub kv_dtype: DType,
-    /// `dtype`, unless that is `E4m3`.
+    pub sizes: Sizes,
+    /// Their splits are from 1 to 128.
+    pub options: Options,
+    /// That of the options, or the default: finite.
+    pub scale: f32,
+    /// That of the options: finite and positive, or 0 for none.
+    pub softcap: f32,
+    /// That of the queries, unless that is `E4m3`.
     pub out_dtype: DType,
     /// Of Q, K and V.
     pub descales: [Descale; 3],
-    pub batch: usize,
-    /// In a packed batch, this and `seqlen_k` count the tokens of all sequences. In a cache, `seqlen_k` is the
-    /// capacity of one.
-    pub seqlen_q: usize,
-    pub seqlen_k: usize,
-    pub heads: usize,
-    /// Divides `heads`.
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub value_dim: usize,
     pub q: Operand,
     pub k: Operand,
     pub v: Operand,
@@ -40,8 +33,6 @@ pub(crate) struct Problem {
     /// The addresses of a packed batch's `batch + 1` i32 offsets of queries and of keys; that of the keys is 0 in a
     /// cache. A packed tensor's batch stride is 0.
     pub offsets: Option<[u64; 2]>,
-    /// The first two extents of K and V.
-    pub kv_extents: [usize; 2],
     pub cache: Option<Cache>,
     pub append: Option<Append>,
     /// The address of the f32 ALiBi slopes, or 0.
@@ -52,19 +43,6 @@ pub(crate) struct Problem {
     pub sinks: u64,
     /// A probability above 0, and the address of the seed and the offset.
     pub dropout: Option<(f32, u64)>,
-    pub scale: f32,
-    /// Finite and positive, or 0 for none.
-    pub softcap: f32,
-    pub causal: bool,
-    /// Left and right, of any size; `None` is open. `causal` overrides the right with 0.
-    pub window: (Option<usize>, Option<usize>),
-    pub arch: Arch,
-    pub softmax: Softmax,
-    /// From 1 to 128.
-    pub splits: Option<usize>,
-    pub batch_invariant: bool,
-    pub max_seqlen_q: Option<usize>,
-    pub overrides: Overrides,
 }
 
 /// The addresses of a cache's lists, or 0 for those that it lacks.
@@ -83,8 +61,6 @@ pub(crate) struct Cache {
 pub(crate) struct Append {
     pub k: Operand,
     pub v: Operand,
-    /// For each sequence, or of a whole packed batch.
-    pub tokens: usize,
     pub rotary: Option<Rotary>,
 }
 

@@ -18,23 +18,25 @@ pub(super) struct Append {
 
 impl Append {
     pub fn new(problem: &Problem) -> Result<Option<Self>> {
+        let sizes = &problem.sizes;
         let Some(new) = problem.append else { return Ok(None) };
-        let batch = if problem.offsets.is_some() { 1 } else { problem.batch };
-        let queries = if new.rotary.is_some() { problem.seqlen_q } else { 0 };
-        let tokens = new.tokens.max(queries);
+        let batch = if problem.offsets.is_some() { 1 } else { sizes.batch };
+        let queries = if new.rotary.is_some() { sizes.seqlen_q } else { 0 };
+        let tokens = sizes.appended.max(queries);
         if batch * tokens >= 1 << 31 {
             return Err(Error::unsupported("batch * appended tokens", batch * tokens, "under 2^31"));
         }
-        let workspace_bytes = ((batch * queries) as u64).saturating_mul((2 * problem.heads * problem.head_dim) as u64);
+        let workspace_bytes = ((batch * queries) as u64).saturating_mul((2 * sizes.heads * sizes.head_dim) as u64);
         Ok(Some(Self { new, tokens, grid: (batch * tokens) as u32, workspace_bytes }))
     }
 
     /// Returns the queries to attend with.
     pub fn launch(&self, problem: &Problem, workspace: u64, queue: &mut impl Queue) -> Result<Tensor> {
-        let (q, head_stride) = (problem.q, 2 * problem.head_dim as u64);
-        let row_stride = head_stride * problem.heads as u64;
-        let is_batched = problem.offsets.is_none() && problem.batch > 1 && self.new.rotary.is_some();
-        let batch_stride = if is_batched { row_stride * problem.seqlen_q as u64 } else { 0 };
+        let Problem { sizes, options, .. } = problem;
+        let (q, head_stride) = (problem.q, 2 * sizes.head_dim as u64);
+        let row_stride = head_stride * sizes.heads as u64;
+        let is_batched = problem.offsets.is_none() && sizes.batch > 1 && self.new.rotary.is_some();
+        let batch_stride = if is_batched { row_stride * sizes.seqlen_q as u64 } else { 0 };
         let rotated = Tensor { address: workspace, batch_stride, row_stride, head_stride };
         let rotary = |rotary: problem::Rotary| Rotary {
             cos: rotary.cos,
@@ -42,7 +44,7 @@ impl Append {
             positions: rotary.positions as u32,
             dim: rotary.dim as u32,
             is_interleaved: rotary.interleaved.into(),
-            query_step: (problem.causal || problem.window != (None, None)).into(),
+            query_step: (options.causal || options.window != (None, None)).into(),
         };
         let params = Params {
             schedule: schedule::cut(problem, 1 << 16, 0)?,
@@ -50,12 +52,12 @@ impl Append {
             targets: [rotated, problem.k, problem.v],
             rotary: self.new.rotary.map(rotary).unwrap_or_default(),
             descales: [problem.descales[1], problem.descales[2]],
-            quantises: (problem.kv_dtype == DType::E4m3).into(),
+            quantises: (sizes.kv_dtype == DType::E4m3).into(),
             tokens: self.tokens as u32,
-            head_dim: problem.head_dim as u32,
-            value_dim: problem.value_dim as u32,
+            head_dim: sizes.head_dim as u32,
+            value_dim: sizes.value_dim as u32,
         };
-        queue.launch(&KERNELS[usize::from(problem.dtype == DType::Bf16)], self.grid, &params)?;
+        queue.launch(&KERNELS[usize::from(sizes.dtype == DType::Bf16)], self.grid, &params)?;
         Ok(if self.new.rotary.is_some() { rotated } else { q })
     }
 }

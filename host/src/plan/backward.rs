@@ -39,22 +39,23 @@ struct Pass {
 
 impl BackwardPlan {
     pub(crate) fn new(problem: &Problem, limits: &Limits) -> Result<Self> {
+        let Problem { sizes, options, .. } = problem;
         let family = kernel::family(problem, limits)?;
-        let rows = [if problem.offsets.is_some() { 1 } else { problem.batch }, problem.seqlen_q, problem.heads];
+        let rows = [if problem.offsets.is_some() { 1 } else { sizes.batch }, sizes.seqlen_q, sizes.heads];
         let count: u128 = rows.iter().map(|&extent| extent as u128).product();
         if count >= 1 << 31 {
             return Err(Error::unsupported("a backward pass of batch * queries * heads", count, "under 2^31"));
         }
-        let dim = problem.head_dim.max(problem.value_dim).next_power_of_two().max(64);
+        let dim = sizes.head_dim.max(sizes.value_dim).next_power_of_two().max(64);
         let suited = BACKWARD_KERNELS.iter().filter(|backward| {
-            (backward.kernel.family, backward.format, backward.pass.dim) == (family, kernel::format(problem.dtype), dim)
+            (backward.kernel.family, backward.format, backward.pass.dim) == (family, kernel::format(sizes.dtype), dim)
         });
         let mut passes = [None; MOST_PASSES];
         for (pass, shipped) in
             passes.iter_mut().zip(suited.clone().filter(|backward| backward.kernel.purpose == Purpose::Product))
         {
             let is_chosen = |other: &&BackwardKernel| {
-                other.pass.outputs == shipped.pass.outputs && Some(other.kernel.name) == problem.overrides.kernel
+                other.pass.outputs == shipped.pass.outputs && Some(other.kernel.name) == options.overrides.kernel
             };
             *pass = Some(Pass::new(suited.clone().find(is_chosen).unwrap_or(shipped), problem, limits)?);
         }
@@ -111,9 +112,9 @@ impl BackwardPlan {
         };
 
         queue.zero(workspace, HEADER_WORDS)?;
-        let write_stats = &preprocess::KERNELS[usize::from(problem.dtype == DType::Bf16)];
+        let write_stats = &preprocess::KERNELS[usize::from(problem.sizes.dtype == DType::Bf16)];
         queue.launch(write_stats, self.count_rows().div_ceil(preprocess::CTA_ROWS), &of_rows)?;
-        let has_few_rows = self.count_rows() <= FEW_ROWS && gradients.has_all_keys && !problem.batch_invariant;
+        let has_few_rows = self.count_rows() <= FEW_ROWS && gradients.has_all_keys && !problem.options.batch_invariant;
         if has_few_rows && let Some(dq) = self.passes[0] {
             let extra_dq_pass = Pass { is_dynamic: false, refines_deltas: true, ..dq };
             extra_dq_pass.launch(problem, gradients, (&forward, &of_rows), 0, queue)?;
@@ -125,19 +126,13 @@ impl BackwardPlan {
     }
 }
 
-/// The problem with its queries and keys exchanged, as far as a schedule knows them.
-fn transposed(problem: &Problem) -> Problem {
-    let (seqlen_q, seqlen_k, heads) = (problem.seqlen_k, problem.seqlen_q, problem.kv_heads);
-    Problem { seqlen_q, seqlen_k, heads, offsets: problem.offsets.map(|[q, k]| [k, q]), ..*problem }
-}
-
 impl Pass {
     fn new(kernel: &'static BackwardKernel, problem: &Problem, limits: &Limits) -> Result<Self> {
         if kernel.kernel.shared_bytes > limits.shared_bytes_per_block {
             return Err(kernel::too_little_shared_memory(limits));
         }
         let is_over_keys = kernel.pass.is_over_keys();
-        let problem = &if is_over_keys { transposed(problem) } else { *problem };
+        let problem = &if is_over_keys { schedule::transposed(problem) } else { *problem };
         let schedule = schedule::cut(problem, kernel.pass.rows(), 0)?;
         let last_group_pairs =
             tiles::last_group_pairs(problem, &schedule, limits.multiprocessors * kernel.kernel.min_blocks);
@@ -162,12 +157,13 @@ impl Pass {
         counter: u64,
         queue: &mut impl Queue,
     ) -> Result<()> {
+        let sizes = &problem.sizes;
         if self.grid == 0 {
             return Ok(());
         }
         let (is_over_keys, [dq, dk, dv]) = (self.kernel.pass.is_over_keys(), gradients.inputs);
-        let queries = ([forward.q, rows.dout], [problem.seqlen_q, problem.heads]);
-        let keys = ([forward.k, forward.v], [problem.seqlen_k, problem.kv_heads]);
+        let queries = ([forward.q, rows.dout], [sizes.seqlen_q, sizes.heads]);
+        let keys = ([forward.k, forward.v], [sizes.seqlen_k, sizes.kv_heads]);
         let (stationary, streamed) = if is_over_keys { (keys, queries) } else { (queries, keys) };
         let mut params = Params {
             maps: Default::default(),
@@ -195,9 +191,8 @@ impl Pass {
             let sides = [(stationary, 64), (streamed, self.kernel.pass.block as u32)];
             for (index, map) in params.maps.iter_mut().enumerate() {
                 let ((tensors, [tokens, heads]), box_tokens) = sides[index / 2];
-                let shape = [problem.batch, tokens, heads, params.dims[index % 2] as usize];
-                let spec =
-                    maps::by_head(problem.dtype, &tensors[index % 2], shape, box_tokens, stationary.0[0].address);
+                let shape = [sizes.batch, tokens, heads, params.dims[index % 2] as usize];
+                let spec = maps::by_head(sizes.dtype, &tensors[index % 2], shape, box_tokens, stationary.0[0].address);
                 *map = queue.tensor_map(&spec)?;
             }
         }

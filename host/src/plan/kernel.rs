@@ -16,29 +16,30 @@ const FEWEST_FOR_LARGE_TILES: usize = 1024;
 const SHORT: usize = 2048;
 
 pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Result<&'static ForwardKernel> {
-    if let (Some(_), mode @ (Softmax::Tensor | Softmax::TensorFull)) = (problem.dropout, problem.softmax) {
+    let Problem { sizes, options, .. } = problem;
+    if let (Some(_), mode @ (Softmax::Tensor | Softmax::TensorFull)) = (problem.dropout, options.softmax) {
         return Err(Error::unsupported("dropout with softmax", mode, "auto, vector"));
     }
-    if problem.dtype == DType::E4m3 && family != Family::Sm90 {
+    if sizes.dtype == DType::E4m3 && family != Family::Sm90 {
         return Err(Error::unsupported(
             "e4m3 queries on",
             "sm80",
             "sm90; f16 or bf16 queries over e4m3 keys on any GPU",
         ));
     }
-    if problem.dtype == DType::E4m3 && problem.softmax == Softmax::TensorFull {
-        return Err(Error::unsupported("e4m3 queries with softmax", problem.softmax, "auto, vector, tensor"));
+    if sizes.dtype == DType::E4m3 && options.softmax == Softmax::TensorFull {
+        return Err(Error::unsupported("e4m3 queries with softmax", options.softmax, "auto, vector, tensor"));
     }
     let mut able = variants::forward().filter(|forward| {
-        forward.format == format(problem.dtype)
-            && forward.variant.head_dim >= problem.head_dim
-            && forward.variant.value_dim >= problem.value_dim
+        forward.format == format(sizes.dtype)
+            && forward.variant.head_dim >= sizes.head_dim
+            && forward.variant.value_dim >= sizes.value_dim
             && forward.variant.drops == problem.dropout.is_some()
             && (forward.variant.reads_pages || !is_paged(problem))
             && forward.kernel.shared_bytes <= limits.shared_bytes_per_block
     });
-    if let Some(name) = problem.overrides.kernel {
-        let runs = |kernel: Family| kernel == family || problem.arch == Arch::Auto && kernel == Family::Sm80;
+    if let Some(name) = options.overrides.kernel {
+        let runs = |kernel: Family| kernel == family || options.arch == Arch::Auto && kernel == Family::Sm80;
         return able
             .find(|forward| forward.kernel.name == name && runs(forward.kernel.family))
             .ok_or_else(|| Error::unsupported("the name", name, "one that suits the problem and the device"));
@@ -70,13 +71,13 @@ pub(super) fn format(dtype: DType) -> Format {
 
 /// wgmma exists on compute capability 9.0 alone; the driver compiles the sm_80 kernels for every other GPU.
 pub(super) fn family(problem: &Problem, limits: &Limits) -> Result<Family> {
-    for (name, dim) in [("head_dim", problem.head_dim), ("value_dim", problem.value_dim)] {
+    for (name, dim) in [("head_dim", problem.sizes.head_dim), ("value_dim", problem.sizes.value_dim)] {
         if dim > 256 || !dim.is_multiple_of(8) {
             return Err(Error::unsupported(name, dim, "multiples of 8 up to 256"));
         }
     }
     let capability @ (major, minor) = limits.compute_capability;
-    match problem.arch {
+    match problem.options.arch {
         _ if major < 8 => {
             Err(Error::unsupported("compute capability", format_args!("{major}.{minor}"), "8.0 or later"))
         }
@@ -90,16 +91,17 @@ pub(super) fn family(problem: &Problem, limits: &Limits) -> Result<Family> {
 
 /// Tiles of 192 rows take a sixth less time for each row than those of 128. Both kernels give the same bits.
 fn is_long(problem: &Problem, limits: &Limits) -> bool {
-    let length = problem.seqlen_q.min(problem.seqlen_k);
+    let length = problem.sizes.seqlen_q.min(problem.sizes.seqlen_k);
     let waves = |rows| count_tiles(problem, rows, 0).div_ceil(limits.multiprocessors.max(1).into());
     let saves_time = || !is_uneven(problem) && length >= FEWEST_FOR_LARGE_TILES && 160 * waves(192) < 128 * waves(128);
-    is_dense(problem) && problem.window.0.is_none() && (length >= LONG || saves_time())
+    is_dense(problem) && problem.options.window.0.is_none() && (length >= LONG || saves_time())
 }
 
 /// At head dim 64 the smaller tiles win only where a mask adds to the waste.
 fn is_short(problem: &Problem) -> bool {
-    let gains = problem.head_dim.max(problem.value_dim) > 64 || is_uneven(problem);
-    gains && is_dense(problem) && problem.seqlen_q.max(problem.seqlen_k) < SHORT
+    let sizes = &problem.sizes;
+    let gains = sizes.head_dim.max(sizes.value_dim) > 64 || is_uneven(problem);
+    gains && is_dense(problem) && sizes.seqlen_q.max(sizes.seqlen_k) < SHORT
 }
 
 fn is_dense(problem: &Problem) -> bool {
@@ -107,7 +109,7 @@ fn is_dense(problem: &Problem) -> bool {
 }
 
 fn serves(role: Role, problem: &Problem, limits: &Limits) -> bool {
-    match problem.softmax {
+    match problem.options.softmax {
         Softmax::Auto if problem.dropout.is_some() => role == Role::Vector,
         Softmax::Auto if role == Role::Long => is_long(problem, limits),
         Softmax::Auto if role == Role::Short => is_short(problem),

@@ -23,7 +23,8 @@ impl Plan {
 }
 
 pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
-    let (seqlen_q, heads) = (problem.seqlen_q as u64, problem.heads as u64);
+    let Problem { sizes, options, .. } = problem;
+    let (seqlen_q, heads) = (sizes.seqlen_q as u64, sizes.heads as u64);
     Forward {
         q: problem.q,
         k: problem.k,
@@ -38,8 +39,8 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
         redone: 0,
         schedule,
         window: Window {
-            left: bound(problem.window.0),
-            right: if problem.causal { 0 } else { bound(problem.window.1) },
+            left: bound(options.window.0),
+            right: if options.causal { 0 } else { bound(options.window.1) },
         },
         score_mod: ScoreMod::new(
             problem.scale,
@@ -49,8 +50,8 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
             problem.sinks,
         ),
         dropout: problem.dropout.map(|(probability, state)| Dropout::new(probability, state)).unwrap_or_default(),
-        head_dim: problem.head_dim as u32,
-        value_dim: problem.value_dim as u32,
+        head_dim: sizes.head_dim as u32,
+        value_dim: sizes.value_dim as u32,
         box_keys: 0,
         zero: 0,
         fp8: Fp8 {

@@ -10,14 +10,15 @@ const BOX_BYTES: u32 = 128;
 
 /// A box holds the 64 queries of one warpgroup.
 pub(super) fn queries(problem: &Problem, Forward { q, schedule, .. }: &Forward) -> TensorMapSpec {
-    let shape = [problem.batch, problem.seqlen_q, problem.heads, problem.head_dim];
-    map(problem.dtype, q, shape, [1 << schedule.pack_log2, 64 >> schedule.pack_log2])
+    let shape = [problem.sizes.batch, problem.sizes.seqlen_q, problem.sizes.heads, problem.sizes.head_dim];
+    map(problem.sizes.dtype, q, shape, [1 << schedule.pack_log2, 64 >> schedule.pack_log2])
 }
 
 /// Of the keys or the values.
 pub(super) fn keys(problem: &Problem, params: &Forward, tensor: &Tensor, dim: usize) -> TensorMapSpec {
-    let shape = [problem.kv_extents[0], problem.kv_extents[1], problem.kv_heads, dim];
-    by_head(problem.dtype, tensor, shape, params.box_keys, params.q.address)
+    let sizes = &problem.sizes;
+    let shape = [sizes.kv_extents[0], sizes.kv_extents[1], sizes.kv_heads, dim];
+    by_head(sizes.dtype, tensor, shape, params.box_keys, params.q.address)
 }
 
 /// A map with boxes of one head. A map cannot be empty, so in place of an empty tensor it covers 16 bytes at

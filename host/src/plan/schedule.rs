@@ -1,6 +1,7 @@
 //! Cuts a problem into tiles.
 
 use crate::problem::Problem;
+use crate::sizes::Sizes;
 use crate::{Error, Result};
 use ferroflash_kernels::params::{Cache, Divisor, Offsets, Schedule};
 
@@ -12,15 +13,19 @@ pub(super) const LARGEST_PACK_LOG2: u32 = 6;
 
 /// Whether some tiles take much longer than others.
 pub(super) fn is_uneven(problem: &Problem) -> bool {
-    problem.causal || problem.window != (None, None) || problem.offsets.is_some() || problem.cache.is_some()
+    problem.options.causal
+        || problem.options.window != (None, None)
+        || problem.offsets.is_some()
+        || problem.cache.is_some()
 }
 
 /// The (batch, head) pairs, and the tiles in each, for tiles of so many `rows` that hold `2^pack_log2` heads.
 fn extents(problem: &Problem, rows: usize, pack_log2: u32) -> [usize; 2] {
-    let pairs = problem.kv_heads * (problem.heads / problem.kv_heads).div_ceil(1 << pack_log2);
+    let sizes = &problem.sizes;
+    let pairs = sizes.kv_heads * (sizes.heads / sizes.kv_heads).div_ceil(1 << pack_log2);
     match problem.offsets {
-        Some(_) if problem.seqlen_q > 0 => [pairs, Offsets::slots(problem.batch, problem.seqlen_q, rows >> pack_log2)],
-        _ => [pairs * problem.batch, problem.seqlen_q.div_ceil(rows >> pack_log2)],
+        Some(_) if sizes.seqlen_q > 0 => [pairs, Offsets::slots(sizes.batch, sizes.seqlen_q, rows >> pack_log2)],
+        _ => [pairs * sizes.batch, sizes.seqlen_q.div_ceil(rows >> pack_log2)],
     }
 }
 
@@ -30,6 +35,7 @@ pub(super) fn count_tiles(problem: &Problem, rows: usize, pack_log2: u32) -> u12
 
 /// The schedule of all sequences, with the static tile scheduler and no last L2 group.
 pub(super) fn cut(problem: &Problem, rows: usize, pack_log2: u32) -> Result<Schedule> {
+    let sizes = &problem.sizes;
     let ([pairs, pair_tiles], tiles) = (extents(problem, rows, pack_log2), count_tiles(problem, rows, pack_log2));
     if tiles > MOST_TILES {
         return Err(Error::unsupported("batch * heads * query tiles", tiles, "at most 2^30"));
@@ -37,14 +43,14 @@ pub(super) fn cut(problem: &Problem, rows: usize, pack_log2: u32) -> Result<Sche
     let [queries, keys] = problem.offsets.unwrap_or_default();
     Ok(Schedule {
         counter: 0,
-        offsets: Offsets { queries, keys, sequences: problem.batch as u32 },
+        offsets: Offsets { queries, keys, sequences: sizes.batch as u32 },
         cache: cache(problem),
-        seqlen_q: problem.seqlen_q as u32,
-        seqlen_k: problem.seqlen_k as u32,
+        seqlen_q: sizes.seqlen_q as u32,
+        seqlen_k: sizes.seqlen_k as u32,
         fewest_queries: 0,
         most_queries: u32::MAX,
-        kv_heads: problem.kv_heads as u32,
-        group: (problem.heads / problem.kv_heads) as u32,
+        kv_heads: sizes.kv_heads as u32,
+        group: (sizes.heads / sizes.kv_heads) as u32,
         pack_log2,
         tile_tokens: (rows >> pack_log2) as u32,
         pair_tiles: pair_tiles as u32,
@@ -54,14 +60,21 @@ pub(super) fn cut(problem: &Problem, rows: usize, pack_log2: u32) -> Result<Sche
     })
 }
 
+/// The problem with its queries and keys exchanged, as far as a schedule knows them.
+pub(super) fn transposed(problem: &Problem) -> Problem {
+    let Sizes { seqlen_q, seqlen_k, kv_heads, .. } = problem.sizes;
+    let sizes = Sizes { seqlen_q: seqlen_k, seqlen_k: seqlen_q, heads: kv_heads, ..problem.sizes };
+    Problem { sizes, offsets: problem.offsets.map(|[q, k]| [k, q]), ..*problem }
+}
+
 /// Whether keys are found through a table. One that holds no key is never read.
 pub(super) fn is_paged(problem: &Problem) -> bool {
-    problem.seqlen_k > 0 && problem.cache.is_some_and(|cache| cache.table != 0)
+    problem.sizes.seqlen_k > 0 && problem.cache.is_some_and(|cache| cache.table != 0)
 }
 
 fn cache(problem: &Problem) -> Cache {
     let Some(cache) = problem.cache else { return Cache::default() };
-    let [pages, page_size] = problem.kv_extents.map(|extent| extent.max(1) as u32);
+    let [pages, page_size] = problem.sizes.kv_extents.map(|extent| extent.max(1) as u32);
     Cache {
         lengths: cache.lengths,
         rows: cache.rows,
@@ -72,7 +85,7 @@ fn cache(problem: &Problem) -> Cache {
         pages,
         appended: match problem.append {
             Some(_) if problem.offsets.is_some() => Cache::ONE_PER_QUERY,
-            append => append.map_or(0, |append| append.tokens as u32),
+            _ => problem.sizes.appended as u32,
         },
     }
 }

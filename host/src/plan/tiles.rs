@@ -33,13 +33,14 @@ impl Tiles {
         let max_grid = kernel::max_grid(&forward.kernel, limits);
         // Where the softmax is the limit, CTAs run at speeds different enough to pay for the counter too.
         let gains = is_uneven(problem) || forward.variant.head_dim == 64 || forward.variant.groups() == 3;
-        let is_dynamic = problem.overrides.draws_tiles.unwrap_or(gains && schedule.tiles() > max_grid);
+        let is_dynamic = problem.options.overrides.draws_tiles.unwrap_or(gains && schedule.tiles() > max_grid);
         if is_dynamic && forward.kernel.family != Family::Sm90 {
             return Err(Error::unsupported("dealing tiles by", "a counter", "sm90"));
         }
         let last_group_pairs = last_group_pairs(problem, &schedule, limits.multiprocessors * forward.kernel.min_blocks);
-        let (schedule, counts_redone) = (Schedule { last_group_pairs, ..schedule }, problem.overrides.counts_redone);
-        let transposes = problem.dtype == DType::E4m3 && schedule.tiles() > 0;
+        let (schedule, counts_redone) =
+            (Schedule { last_group_pairs, ..schedule }, problem.options.overrides.counts_redone);
+        let transposes = problem.sizes.dtype == DType::E4m3 && schedule.tiles() > 0;
         let transpose = transposes.then(|| Transpose::new(problem, forward.variant.keys)).transpose()?;
         Ok(Self { forward, grid: schedule.tiles().min(max_grid), schedule, is_dynamic, counts_redone, transpose })
     }
@@ -60,13 +61,14 @@ impl Tiles {
         workspace: u64,
         queue: &mut impl Queue,
     ) -> Result<()> {
+        let sizes = &problem.sizes;
         if self.grid == 0 {
             return Ok(());
         }
         let keys = self.forward.variant.keys;
         let mut params = Forward {
             redone: if self.counts_redone { workspace + 4 } else { 0 },
-            box_keys: if is_paged(problem) { common_divisor(keys, problem.kv_extents[1]) } else { keys } as u32,
+            box_keys: if is_paged(problem) { common_divisor(keys, sizes.kv_extents[1]) } else { keys } as u32,
             ..params(Schedule { counter: if self.is_dynamic { workspace } else { 0 }, ..self.schedule })
         };
         if self.counter_bytes() > 0 {
@@ -79,13 +81,13 @@ impl Tiles {
                     params.fp8.slots = transpose.slots;
                     let values = transpose.launch(problem, workspace + self.counter_bytes(), queue)?;
                     let columns = self.forward.variant.value_dim as u32;
-                    maps::by_head(problem.dtype, &values, transpose.shape, columns, params.q.address)
+                    maps::by_head(sizes.dtype, &values, transpose.shape, columns, params.q.address)
                 }
-                None => maps::keys(problem, &params, &params.v, problem.value_dim),
+                None => maps::keys(problem, &params, &params.v, sizes.value_dim),
             };
             maps = Maps {
                 q: queue.tensor_map(&maps::queries(problem, &params))?,
-                k: queue.tensor_map(&maps::keys(problem, &params, &params.k, problem.head_dim))?,
+                k: queue.tensor_map(&maps::keys(problem, &params, &params.k, sizes.head_dim))?,
                 v: queue.tensor_map(&values)?,
             };
         }
@@ -100,8 +102,8 @@ fn pack_log2(problem: &Problem, rows: usize) -> u32 {
     if problem.dropout.is_some() {
         return 0;
     }
-    if problem.batch_invariant {
-        return (problem.heads / problem.kv_heads).trailing_zeros().min(LARGEST_PACK_LOG2);
+    if problem.options.batch_invariant {
+        return (problem.sizes.heads / problem.sizes.kv_heads).trailing_zeros().min(LARGEST_PACK_LOG2);
     }
     (0..=LARGEST_PACK_LOG2).min_by_key(|&pack_log2| schedule::count_tiles(problem, rows, pack_log2)).unwrap_or(0)
 }
@@ -111,7 +113,7 @@ pub(super) fn last_group_pairs(problem: &Problem, schedule: &Schedule, at_once: 
     let packs = schedule.group.div_ceil(1 << schedule.pack_log2);
     let balancing =
         if is_uneven(problem) { (2 * at_once).div_ceil(packs.saturating_mul(schedule.pair_tiles).max(1)) } else { 1 };
-    problem.overrides.tail_heads.unwrap_or(balancing).max(1).saturating_mul(packs).min(schedule.pairs)
+    problem.options.overrides.tail_heads.unwrap_or(balancing).max(1).saturating_mul(packs).min(schedule.pairs)
 }
 
 fn common_divisor(a: usize, b: usize) -> usize {

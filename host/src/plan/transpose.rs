@@ -4,6 +4,7 @@ use super::schedule;
 use crate::Result;
 use crate::problem::Problem;
 use crate::queue::Queue;
+use crate::sizes::Sizes;
 use ferroflash_kernels::params::{Schedule, Slots, Tensor};
 use ferroflash_kernels::transpose::{KERNEL, Params};
 
@@ -21,12 +22,13 @@ pub(super) struct Transpose {
 impl Transpose {
     pub fn new(problem: &Problem, block_keys: usize) -> Result<Self> {
         let offsets = problem.offsets.map(|[_, keys]| [keys; 2]);
-        let by_keys = Problem { seqlen_q: problem.seqlen_k, heads: problem.kv_heads, offsets, ..*problem };
+        let sizes = Sizes { seqlen_q: problem.sizes.seqlen_k, heads: problem.sizes.kv_heads, ..problem.sizes };
+        let by_keys = Problem { sizes, offsets, ..*problem };
         let schedule = schedule::cut(&by_keys, block_keys, 0)?;
-        let (slots, count) = Slots::new(problem.batch, problem.seqlen_k, offsets.is_some(), block_keys);
+        let (slots, count) = Slots::new(problem.sizes.batch, problem.sizes.seqlen_k, offsets.is_some(), block_keys);
         // The heads of a token lie side by side, and so go together.
         let schedule = Schedule { last_group_pairs: schedule.pairs, ..schedule };
-        Ok(Self { slots, shape: [count, problem.value_dim, problem.kv_heads, block_keys], schedule })
+        Ok(Self { slots, shape: [count, problem.sizes.value_dim, problem.sizes.kv_heads, block_keys], schedule })
     }
 
     pub fn workspace_bytes(&self) -> u64 {

@@ -1,9 +1,9 @@
 //! The offsets, lengths and page numbers of a call, copied to the host and checked.
 
-use super::Sizes;
 use crate::Cache;
 use crate::error::{Result, require};
 use crate::inputs::{Inputs, OFFSET_NAMES};
+use crate::sizes::Sizes;
 use std::ops::Range;
 
 pub(crate) struct Lists {

@@ -7,7 +7,7 @@ mod backward;
 mod engine;
 mod forward;
 mod lists;
-mod sizes;
+pub(crate) mod shapes;
 pub(crate) mod validate;
 mod view;
 
@@ -16,5 +16,5 @@ pub use backward::Backward;
 pub(crate) use engine::Backend;
 pub use engine::{Engine, Stream, Workspace};
 pub use forward::Forward;
+pub(crate) use lists::{Lists, check_offsets};
 pub use view::View;
-pub(crate) use {lists::Lists, lists::check_offsets, sizes::Sizes};

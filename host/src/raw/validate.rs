@@ -1,10 +1,12 @@
 //! Turns a call into a [`Problem`], or says what is wrong with it. Only a refusal allocates.
 
-use super::{Backward, Forward, Sizes, View};
+use super::shapes::expect;
+use super::{Backward, Forward, View};
 use crate::DType;
 use crate::error::{Result, require};
 use crate::inputs::{CACHE_NAMES, DESCALE_NAMES, Inputs, OFFSET_NAMES, OptionalInputs};
 use crate::problem::{Append, Cache, Gradients, Operand, Problem, Rotary};
+use crate::sizes::Sizes;
 use ferroflash_kernels::params::Descale;
 
 const AXES: [&str; 4] = ["batch", "length", "head", "dim"];
@@ -14,7 +16,7 @@ fn problem(call: &Forward) -> Result<Problem> {
     let (sizes, inputs) = (call.inputs.sizes()?, &call.inputs);
     let OptionalInputs { offsets, alibi_slopes, sinks, .. } = &inputs.optional;
     let [(k_name, k), (v_name, v)] = inputs.attended();
-    let Sizes { dtype, kv_dtype, batch, seqlen_q, seqlen_k, heads, kv_heads, head_dim, value_dim, .. } = sizes;
+    let Sizes { dtype, kv_dtype, batch, head_dim, value_dim, .. } = sizes;
     require!(matches!(dtype, DType::F16 | DType::Bf16 | DType::E4m3), "the type of q", "{dtype}", "f16, bf16 or e4m3");
     let out_dtype = if dtype == DType::E4m3 { call.out.dtype() } else { dtype };
     require!(matches!(out_dtype, DType::F16 | DType::Bf16), "the type of out", "{out_dtype}", "f16 or bf16");
@@ -24,17 +26,10 @@ fn problem(call: &Forward) -> Result<Problem> {
     }
     let descale = |which: usize| descale(DESCALE_NAMES[which], inputs.optional.descales[which].as_ref());
     let problem = Problem {
-        dtype,
-        kv_dtype,
+        sizes,
+        options: call.options,
         out_dtype,
         descales: [descale(0)?, descale(1)?, descale(2)?],
-        batch,
-        seqlen_q,
-        seqlen_k,
-        heads,
-        kv_heads,
-        head_dim,
-        value_dim,
         q: operand("q", &inputs.q)?,
         k: operand(k_name, k)?,
         v: operand(v_name, v)?,
@@ -44,7 +39,6 @@ fn problem(call: &Forward) -> Result<Problem> {
             Some(q) => Some([list(OFFSET_NAMES[0], q)?, offsets.map_or(Ok(0), |[_, k]| list(OFFSET_NAMES[1], &k))?]),
             None => None,
         },
-        kv_extents: sizes.kv_extents,
         cache: inputs.optional.cache.as_ref().map(cache).transpose()?,
         append: inputs.targets.as_ref().map(|targets| append(inputs, targets, &sizes)).transpose()?,
         alibi: alibi_slopes.map_or(Ok(0), |view| list("alibi_slopes", &view))?,
@@ -60,17 +54,9 @@ fn problem(call: &Forward) -> Result<Problem> {
             .map(|(p, state)| Ok((p, list("rng_state", &state)?)))
             .transpose()?,
         softcap: call.options.checked_softcap()?,
-        window: call.options.window,
         scale: call.options.scale_for(head_dim)?,
-        causal: call.options.causal,
-        arch: call.options.arch,
-        softmax: call.options.softmax,
-        splits: call.options.splits,
-        batch_invariant: call.options.batch_invariant,
-        max_seqlen_q: call.options.max_seqlen_q,
-        overrides: call.options.overrides,
     };
-    if let Some(splits) = problem.splits {
+    if let Some(splits) = call.options.splits {
         require!((1..=128).contains(&splits), "splits", "{splits}", "1 to 128");
     }
     Ok(problem)
@@ -85,7 +71,8 @@ pub(super) fn backward(call: &Backward) -> Result<(Problem, Gradients)> {
     let Forward { inputs, out, lse: given_lse, .. } = &call.forward;
     require!(inputs.optional.cache.is_none(), "a cache", "given to a backward pass", "dense or packed keys");
     require!(given_lse.is_some(), "lse", "missing", "the one that the forward pass wrote");
-    let (problem, sizes) = (problem(&call.forward)?, inputs.sizes()?);
+    let problem = problem(&call.forward)?;
+    let sizes = &problem.sizes;
     sizes.expect_differentiable()?;
     expect("dout", &call.dout, sizes.dtype, out.shape())?;
     let gradient = |name, gradient: &View, input: &View| {
@@ -99,7 +86,7 @@ pub(super) fn backward(call: &Backward) -> Result<(Problem, Gradients)> {
     let [dq, dk, dv] = &call.gradients;
     let gradients = Gradients {
         dout: operand("dout", &call.dout)?,
-        dlse: call.dlse.map_or(Ok(0), |view| lse("dlse", &view, &sizes))?,
+        dlse: call.dlse.map_or(Ok(0), |view| lse("dlse", &view, sizes))?,
         inputs: [gradient("dq", dq, &inputs.q)?, gradient("dk", dk, &inputs.k)?, gradient("dv", dv, &inputs.v)?],
         dsinks: call.dsinks.map_or(Ok(0), dsinks)?,
         has_all_keys: !call.is_partial,
@@ -130,7 +117,6 @@ fn append(inputs: &Inputs<View>, targets: &[View; 2], sizes: &Sizes) -> Result<A
     Ok(Append {
         k: operand("k", &inputs.k)?,
         v: operand("v", &inputs.v)?,
-        tokens: sizes.appended,
         rotary: inputs.optional.rotary.zip(sizes.rotary).map(rotary).transpose()?,
     })
 }
@@ -138,13 +124,6 @@ fn append(inputs: &Inputs<View>, targets: &[View; 2], sizes: &Sizes) -> Result<A
 pub(crate) fn writable(name: &str, view: &View) -> Result<()> {
     let strides = view.strides();
     require!(is_disjoint(view), "the list of strides of {name}", "{strides:?}", "strides that keep its rows apart");
-    Ok(())
-}
-
-pub(crate) fn expect(name: &str, view: &View, dtype: DType, shape: &[usize]) -> Result<()> {
-    let (actual_dtype, actual_shape) = (view.dtype(), view.shape());
-    require!(actual_dtype == dtype, "the type of {name}", "{actual_dtype}", "{dtype}");
-    require!(actual_shape == shape, "the shape of {name}", "{actual_shape:?}", "{shape:?}, to match the other tensors");
     Ok(())
 }
 

@@ -34,7 +34,8 @@ pub use compare::{Check, Comparison, Rule};
 
 use crate::error::{Result, require};
 use crate::inputs::{Inputs, OptionalInputs, setters};
-use crate::raw::{Lists, Sizes};
+use crate::raw::Lists;
+use crate::sizes::Sizes;
 use crate::{Options, Rotary};
 use rand::{SeedableRng, rngs::SmallRng, seq::index};
 

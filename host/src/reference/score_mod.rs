@@ -4,7 +4,7 @@ use super::Reference;
 use super::dropout::Dropout;
 use super::sequence::Placed;
 use crate::Result;
-use crate::raw::Sizes;
+use crate::sizes::Sizes;
 
 /// The options that act on single scores.
 pub(super) struct ScoreMod {

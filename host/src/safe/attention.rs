@@ -2,7 +2,8 @@
 
 use super::{Device, Tensor, TensorMut, TensorRef, buffer::Buffer};
 use crate::inputs::{Inputs, OptionalInputs, setters};
-use crate::raw::{Forward, Lists, Sizes, Stream, View, Workspace};
+use crate::raw::{Forward, Lists, Stream, View, Workspace};
+use crate::sizes::Sizes;
 use crate::{DType, Options, Plan, Result, Rotary};
 
 /// Stands in for the address of an output that does not exist yet.

@@ -11,7 +11,7 @@ pub use compare::GradientComparison;
 use super::sequence::Placed;
 use super::{Array, Reference, Row, Selection};
 use crate::error::{Result, require};
-use crate::raw::Sizes;
+use crate::sizes::Sizes;
 
 /// The gradients that arrive at a forward pass's results.
 #[derive(Clone, Copy, Debug)]

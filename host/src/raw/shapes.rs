@@ -1,39 +1,13 @@
-//! The sizes on which a call's tensors agree.
+//! Checks the types and the shapes of a call's tensors against each other.
 
 use super::View;
-use super::validate::expect;
 use crate::error::{Error, Result, require};
 use crate::inputs::{DESCALE_NAMES, Inputs};
+use crate::sizes::{Shape, Sizes};
 use crate::{Cache, DType, Rotary};
-use std::ops::Deref;
-
-/// The sizes on which the inputs agree. In a packed batch the lengths count the tokens of all sequences.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Sizes {
-    /// Of the queries.
-    pub dtype: DType,
-    /// Of the attended keys and values: the same, or e4m3.
-    pub kv_dtype: DType,
-    /// Whether the queries are packed.
-    pub packed: bool,
-    pub batch: usize,
-    pub seqlen_q: usize,
-    /// In a cache, the slots of one sequence.
-    pub seqlen_k: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub value_dim: usize,
-    /// The first two extents of the attended keys: the batch, rows or pages, and the tokens in each.
-    pub kv_extents: [usize; 2],
-    /// The length of the keys that are appended.
-    pub appended: usize,
-    /// The positions of rotary embedding, and the columns that it rotates.
-    pub rotary: Option<[usize; 2]>,
-}
 
 impl Inputs<View> {
-    /// Checks the types and the shapes against each other.
+    /// Those on which the tensors agree, or the first disagreement.
     pub(crate) fn sizes(&self) -> Result<Sizes> {
         let optional = &self.optional;
         let is_clear = optional.cache.is_none() || optional.offsets.is_none();
@@ -113,23 +87,6 @@ impl Inputs<View> {
 }
 
 impl Sizes {
-    pub fn out(&self) -> Shape<4> {
-        self.shape([self.batch, self.seqlen_q, self.heads, self.value_dim])
-    }
-
-    pub fn lse(&self) -> Shape<3> {
-        self.shape(self.rows())
-    }
-
-    /// Batch, heads and queries. A packed batch counts as one long sequence.
-    pub fn rows(&self) -> [usize; 3] {
-        [if self.packed { 1 } else { self.batch }, self.heads, self.seqlen_q]
-    }
-
-    pub fn shape<const N: usize>(&self, extents: [usize; N]) -> Shape<N> {
-        Shape { extents, packed: self.packed }
-    }
-
     /// Checks a list of one f32 for each of `heads`, or for each sequence and each of them.
     fn per_head(&self, name: &str, list: &View, heads: usize) -> Result<()> {
         let (batch, shape) = (self.batch, list.shape());
@@ -182,18 +139,11 @@ impl Sizes {
     }
 }
 
-/// A shape that lacks its first axis, the batch, if that is packed.
-pub(crate) struct Shape<const N: usize> {
-    extents: [usize; N],
-    packed: bool,
-}
-
-impl<const N: usize> Deref for Shape<N> {
-    type Target = [usize];
-
-    fn deref(&self) -> &[usize] {
-        &self.extents[usize::from(self.packed)..]
-    }
+pub(crate) fn expect(name: &str, view: &View, dtype: DType, shape: &[usize]) -> Result<()> {
+    let (actual_dtype, actual_shape) = (view.dtype(), view.shape());
+    require!(actual_dtype == dtype, "the type of {name}", "{actual_dtype}", "{dtype}");
+    require!(actual_shape == shape, "the shape of {name}", "{actual_shape:?}", "{shape:?}, to match the other tensors");
+    Ok(())
 }
 
 /// Batch, length, heads and dim.
