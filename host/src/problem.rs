@@ -10,7 +10,8 @@ use ferroflash_kernels::params::{Descale, Tensor};
 /// stride 0; an empty tensor is all zeros.
 pub(crate) type Operand = Tensor;
 
-/// A forward pass whose arguments are consistent. The queries are `F16`, `Bf16` or `E4m3`.
+/// A forward pass whose arguments are consistent. The queries are `F16`, `Bf16` or `E4m3`, and both dims are
+/// multiples of 8, or in e4m3 of 16, up to 256.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Problem {
     pub sizes: Sizes,

@@ -4,8 +4,8 @@ mod common;
 
 use common::refused;
 use ferroflash::half::{bf16, f16};
-use ferroflash::raw::{Engine, Forward, View};
-use ferroflash::{Attention, DType, Device, Error, Options, Tensor};
+use ferroflash::raw::{Backward, Engine, Forward, View};
+use ferroflash::{Attention, Cache, DType, Device, Error, Options, Partial, Tensor};
 use ferroflash_cust_shim as _;
 
 const ADDRESS: u64 = 0x1000;
@@ -111,6 +111,35 @@ fn the_check_of_offsets_reads_the_view_and_names_a_bad_one() {
 fn a_head_dim_without_a_kernel_is_unsupported() {
     let x = dense(&[1, 1, 1, 4096]);
     assert!(matches!(Engine::emulator().plan(&Forward::new(x, x, x, x)), Err(Error::Unsupported { .. })));
+}
+
+#[test]
+fn a_bad_dim_is_named_before_the_strides_that_it_spoils() {
+    let cases = [
+        (DType::Bf16, 7, 64, "head_dim is 7; expected a multiple of 8 up to 256"),
+        (DType::Bf16, 64, 100, "value_dim is 100; expected a multiple of 8 up to 256"),
+        (DType::Bf16, 257, 64, "head_dim 257; supported: multiples of 8 up to 256"),
+        (DType::Bf16, 64, 264, "value_dim 264; supported: multiples of 8 up to 256"),
+        (DType::E4m3, 7, 64, "head_dim is 7 in e4m3; expected a multiple of 16 up to 256"),
+        (DType::E4m3, 64, 72, "value_dim is 72 in e4m3; expected a multiple of 16 up to 256"),
+        (DType::E4m3, 272, 64, "head_dim 272 in e4m3; supported: multiples of 16 up to 256"),
+    ];
+    let device = Device::emulator();
+    let (engine, zeros) = (device.engine(), |dtype, shape: &[usize]| Tensor::zeros(&device, dtype, shape).unwrap());
+    let (lengths, lse) = (zeros(DType::I32, &[2]), zeros(DType::F32, &[2, 4, 10]));
+    for (kv_dtype, head_dim, value_dim, words) in cases {
+        let both = |dtype| [head_dim, value_dim].map(|dim| zeros(dtype, &[2, 10, 4, dim]));
+        let ([q, out], [mut k, mut v]) = (both(DType::Bf16), both(kv_dtype));
+        let forward = Forward::new(q.as_raw(), k.as_raw(), v.as_raw(), out.as_raw()).lse(lse.as_raw());
+        refused(engine.plan(&forward), words);
+        refused(engine.plan(&forward.cache(Cache::new(lengths.as_raw()))), words);
+        refused(engine.plan_backward(&Backward::new(forward, out.as_raw(), q.as_raw(), k.as_raw(), v.as_raw())), words);
+        refused(device.forward(&Attention::new(&q, &k, &v)), words);
+        let appending = Attention::new(&q, &q, &out).cache(Cache::new(&lengths));
+        refused(device.append_and_forward(&appending, [&mut k, &mut v]), words);
+    }
+    let out = zeros(DType::Bf16, &[2, 10, 4, 7]);
+    refused(device.merge([Partial::new(&out, &lse)]), "value dim is 7; expected a positive multiple of 8");
 }
 
 #[test]

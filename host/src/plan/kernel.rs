@@ -71,11 +71,6 @@ pub(super) fn format(dtype: DType) -> Format {
 
 /// wgmma exists on compute capability 9.0 alone; the driver compiles the sm_80 kernels for every other GPU.
 pub(super) fn family(problem: &Problem, limits: &Limits) -> Result<Family> {
-    for (name, dim) in [("head_dim", problem.sizes.head_dim), ("value_dim", problem.sizes.value_dim)] {
-        if dim > 256 || !dim.is_multiple_of(8) {
-            return Err(Error::unsupported(name, dim, "multiples of 8 up to 256"));
-        }
-    }
     let capability @ (major, minor) = limits.compute_capability;
     match problem.options.arch {
         _ if major < 8 => {

@@ -3,7 +3,7 @@
 use super::shapes::expect;
 use super::{Backward, Forward, View};
 use crate::DType;
-use crate::error::{Result, require};
+use crate::error::{Error, Result, require};
 use crate::inputs::{CACHE_NAMES, DESCALE_NAMES, Inputs, OFFSET_NAMES, OptionalInputs};
 use crate::problem::{Append, Cache, Gradients, Operand, Problem, Rotary};
 use crate::sizes::Sizes;
@@ -11,6 +11,7 @@ use ferroflash_kernels::params::Descale;
 
 const AXES: [&str; 4] = ["batch", "length", "head", "dim"];
 pub(super) const ALIGNMENT: u64 = 16;
+const LARGEST_DIM: usize = 256;
 
 fn problem(call: &Forward) -> Result<Problem> {
     let (sizes, inputs) = (call.inputs.sizes()?, &call.inputs);
@@ -18,12 +19,12 @@ fn problem(call: &Forward) -> Result<Problem> {
     let [(k_name, k), (v_name, v)] = inputs.attended();
     let Sizes { dtype, kv_dtype, batch, head_dim, value_dim, .. } = sizes;
     require!(matches!(dtype, DType::F16 | DType::Bf16 | DType::E4m3), "the type of q", "{dtype}", "f16, bf16 or e4m3");
+    // Before the strides, which a bad dim spoils too.
+    check_dim("head_dim", head_dim, kv_dtype)?;
+    check_dim("value_dim", value_dim, kv_dtype)?;
     let out_dtype = if dtype == DType::E4m3 { call.out.dtype() } else { dtype };
     require!(matches!(out_dtype, DType::F16 | DType::Bf16), "the type of out", "{out_dtype}", "f16 or bf16");
     expect("out", &call.out, out_dtype, &sizes.out())?;
-    for (name, dim) in [("head_dim", head_dim), ("value_dim", value_dim)] {
-        require!(kv_dtype != DType::E4m3 || dim.is_multiple_of(16), "{name}", "{dim} in e4m3", "a multiple of 16");
-    }
     let descale = |which: usize| descale(DESCALE_NAMES[which], inputs.optional.descales[which].as_ref());
     let problem = Problem {
         sizes,
@@ -92,6 +93,17 @@ pub(super) fn backward(call: &Backward) -> Result<(Problem, Gradients)> {
         has_all_keys: !call.is_partial,
     };
     Ok((problem, gradients))
+}
+
+/// The kernels load vectors 16 bytes at a time. `dtype` is that of the keys and values, which is the narrowest.
+fn check_dim(name: &str, dim: usize, dtype: DType) -> Result<()> {
+    let (step, note) = if dtype == DType::E4m3 { (16, " in e4m3") } else { (8, "") };
+    if dim > LARGEST_DIM {
+        let accepted = format_args!("multiples of {step} up to {LARGEST_DIM}");
+        return Err(Error::unsupported(name, format_args!("{dim}{note}"), accepted));
+    }
+    require!(dim.is_multiple_of(step), "{name}", "{dim}{note}", "a multiple of {step} up to {LARGEST_DIM}");
+    Ok(())
 }
 
 fn cache(cache: &crate::Cache<View>) -> Result<Cache> {

@@ -186,3 +186,15 @@ fn info_lists_the_kernel_that_run_uses() {
         assert!(text.contains(kernel.as_str().unwrap()));
     }
 }
+
+#[test]
+fn a_bad_dim_is_named() {
+    for (arguments, message) in [
+        ("run --head-dim 7", "head_dim is 7; expected a multiple of 8 up to 256"),
+        ("run --value-dim 12 --backward", "value_dim is 12; expected a multiple of 8 up to 256"),
+        ("run --head-dim 257 --cache-seqlens 9", "head_dim 257; supported: multiples of 8 up to 256"),
+        ("bench --head-dim 7", "head_dim is 7; expected a multiple of 8 up to 256"),
+    ] {
+        ferroflash(arguments).expect(2, &[message]);
+    }
+}
