@@ -49,6 +49,8 @@ mod sizes;
 pub mod testing;
 
 pub use cache::{Cache, Rotary};
+#[doc(hidden)]
+pub use cuda::driver;
 pub use dtype::{DType, Element};
 pub use emulated::Emulator;
 pub use error::{Error, Result};

@@ -1,4 +1,6 @@
 //! The table of driver functions. Nothing links against the driver, so the library builds and starts without one.
+//!
+//! The command line and the tests call the driver through it too. Not a stable interface.
 
 use crate::{Error, Result};
 use libloading::Library;
@@ -10,13 +12,15 @@ const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 const OLDEST_VERSION: u32 = 12_000;
 
 /// A `CUresult`.
-type Status = u32;
-/// A `CUcontext`, `CUmodule`, `CUfunction` or `CUstream`.
-pub(super) type Handle = *mut c_void;
+pub type Status = u32;
+/// `CUDA_ERROR_NOT_FOUND`
+const NOT_FOUND: Status = 500;
+/// A `CUcontext`, `CUmodule`, `CUfunction`, `CUstream`, `CUgraph` or `CUgraphExec`.
+pub type Handle = *mut c_void;
 
 /// A `CUlaunchAttribute` whose value is a few integers.
 #[repr(C, align(8))]
-pub(super) struct LaunchAttribute {
+pub struct LaunchAttribute {
     pub id: c_uint,
     pub padding: c_uint,
     pub value: [c_uint; 16],
@@ -24,7 +28,7 @@ pub(super) struct LaunchAttribute {
 
 /// A `CUlaunchConfig`.
 #[repr(C)]
-pub(super) struct LaunchConfig {
+pub struct LaunchConfig {
     pub grid: [c_uint; 3],
     pub block: [c_uint; 3],
     pub shared_bytes: c_uint,
@@ -35,59 +39,100 @@ pub(super) struct LaunchConfig {
 
 /// A `CUtensorMap`.
 #[repr(C, align(128))]
-pub(super) struct TensorMap(pub [u64; 16]);
+pub struct TensorMap(pub [u64; 16]);
 
 macro_rules! functions {
-    ($($name:ident($($argument:ty),*);)*) => {
+    (
+        required { $($name:ident($($argument:ty),*);)* }
+        optional { $($optional:ident($($optional_argument:ty),*);)* }
+    ) => {
         #[allow(non_snake_case)]
         #[derive(Debug)]
-        pub(super) struct Driver {
+        pub struct Driver {
             pub version: u32,
             $(pub $name: unsafe extern "C" fn($($argument),*) -> Status,)*
+            $(pub $optional: unsafe extern "C" fn($($optional_argument),*) -> Status,)*
             _library: Library,
         }
 
         impl Driver {
             fn resolve(library: Library, version: u32) -> Result<Self> {
                 // SAFETY: the types are those of `cuda.h`, and the table keeps the library open.
-                unsafe { Ok(Self { version, $($name: symbol(&library, stringify!($name))?,)* _library: library }) }
+                unsafe {
+                    Ok(Self {
+                        version,
+                        $($name: symbol(&library, stringify!($name))?,)*
+                        $($optional: {
+                            unsafe extern "C" fn missing($(_: $optional_argument),*) -> Status {
+                                NOT_FOUND
+                            }
+                            symbol(&library, stringify!($optional)).unwrap_or(missing as _)
+                        },)*
+                        _library: library,
+                    })
+                }
             }
         }
     };
 }
 
 functions! {
-    cuInit(c_uint);
-    cuGetErrorString(Status, *mut *const c_char);
-    cuDeviceGetCount(*mut c_int);
-    cuDeviceGet(*mut c_int, c_int);
-    cuDeviceGetName(*mut c_char, c_int, c_int);
-    cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
-    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
-    cuCtxGetCurrent(*mut Handle);
-    cuCtxGetDevice(*mut c_int);
-    cuCtxGetId(Handle, *mut u64);
-    cuCtxPushCurrent_v2(Handle);
-    cuCtxPopCurrent_v2(*mut Handle);
-    cuModuleLoadDataEx(*mut Handle, *const c_void, c_uint, *mut c_uint, *mut *mut c_void);
-    cuModuleGetFunction(*mut Handle, Handle, *const c_char);
-    cuModuleUnload(Handle);
-    cuFuncSetAttribute(Handle, c_uint, c_int);
-    cuMemsetD32Async(u64, c_uint, usize, Handle);
-    cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
-    cuTensorMapEncodeTiled(
-        *mut TensorMap, c_uint, u32, *mut c_void, *const u64, *const u64, *const u32, *const u32,
-        c_uint, c_uint, c_uint, c_uint
-    );
+    required {
+        cuInit(c_uint);
+        cuGetErrorString(Status, *mut *const c_char);
+        cuDeviceGetCount(*mut c_int);
+        cuDeviceGet(*mut c_int, c_int);
+        cuDeviceGetName(*mut c_char, c_int, c_int);
+        cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
+        cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+        cuCtxGetCurrent(*mut Handle);
+        cuCtxGetDevice(*mut c_int);
+        cuCtxGetId(Handle, *mut u64);
+        cuCtxPushCurrent_v2(Handle);
+        cuCtxPopCurrent_v2(*mut Handle);
+        cuModuleLoadDataEx(*mut Handle, *const c_void, c_uint, *mut c_uint, *mut *mut c_void);
+        cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+        cuModuleUnload(Handle);
+        cuFuncSetAttribute(Handle, c_uint, c_int);
+        cuMemsetD32Async(u64, c_uint, usize, Handle);
+        cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
+        cuTensorMapEncodeTiled(
+            *mut TensorMap, c_uint, u32, *mut c_void, *const u64, *const u64, *const u32, *const u32,
+            c_uint, c_uint, c_uint, c_uint
+        );
+    }
+    // What a caller does with its own contexts, streams and graphs. The library calls none of these, so one that the
+    // driver lacks fails only when it is called.
+    optional {
+        cuDevicePrimaryCtxRelease_v2(c_int);
+        cuCtxCreate_v2(*mut Handle, c_uint, c_int);
+        cuCtxDestroy_v2(Handle);
+        cuStreamCreate(*mut Handle, c_uint);
+        cuStreamDestroy_v2(Handle);
+        cuStreamGetCtx(Handle, *mut Handle);
+        cuStreamQuery(Handle);
+        cuStreamSynchronize(Handle);
+        cuStreamBeginCapture_v2(Handle, c_uint);
+        cuStreamEndCapture(Handle, *mut Handle);
+        cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+        cuGraphLaunch(Handle, Handle);
+        cuGraphExecDestroy(Handle);
+        cuGraphDestroy(Handle);
+        cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle);
+        cuMemsetD8Async(u64, u8, usize, Handle);
+        cuLaunchHostFunc(Handle, extern "C" fn(*mut c_void), *mut c_void);
+    }
 }
 
 /// Calls a driver function, and names it in the error. Unsafe, as the function is.
-macro_rules! call {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __call_driver {
     ($driver:expr, $name:ident($($argument:expr),* $(,)?)) => {
         $driver.check(stringify!($name), ($driver.$name)($($argument),*))
     };
 }
-pub(super) use call;
+pub use __call_driver as call;
 
 impl Driver {
     /// The initialised driver. It is opened once, and stays open.

@@ -1,7 +1,8 @@
 //! Launches on a GPU, through a driver that is opened at run time.
 
 mod context;
-mod driver;
+#[doc(hidden)]
+pub mod driver;
 mod gpu;
 mod images;
 mod launch;

@@ -3,12 +3,13 @@
 use crate::{
     case::Case,
     check::{Call, Launch},
-    driver::{self, Handle, cuda},
+    driver,
     edge_cases::crowded,
 };
 use anyhow::{Context, Result, ensure};
 use ferroflash::{
     Attention, DType, Device, Options, Tensor,
+    driver::{Driver, call},
     half::bf16,
     random,
     raw::{Stream, View},
@@ -58,16 +59,17 @@ pub fn waits_for_the_stream(call: &impl Launch, input: View) -> Result<()> {
     let backup = Tensor::zeros(device, DType::Bf16, input.shape())?;
     device.synchronize()?;
     let (input, backup, bytes) = (input.address(), backup.as_raw().address(), input.span_bytes() as usize);
+    let cuda = Driver::get()?;
     // SAFETY: both tensors hold `bytes` bytes, and outlive the stream's work.
     driver::with_stream(|stream| unsafe {
-        cuda!(cuMemcpyDtoDAsync_v2(backup => u64, input => u64, bytes => usize, stream => Handle))?;
-        cuda!(cuMemsetD8Async(input => u64, 0xff => u8, bytes => usize, stream => Handle))?;
+        call!(cuda, cuMemcpyDtoDAsync_v2(backup, input, bytes, stream))?;
+        call!(cuda, cuMemsetD8Async(input, 0xff, bytes, stream))?;
         driver::synchronize(stream)?;
-        cuda!(cuLaunchHostFunc(stream => Handle, slow_work => extern "C" fn(*mut c_void), ptr::null_mut() => Handle))?;
-        cuda!(cuMemcpyDtoDAsync_v2(input => u64, backup => u64, bytes => usize, stream => Handle))?;
+        call!(cuda, cuLaunchHostFunc(stream, slow_work, ptr::null_mut()))?;
+        call!(cuda, cuMemcpyDtoDAsync_v2(input, backup, bytes, stream))?;
         call.enqueue(Stream::from_raw(stream))?;
         // A sanitizer makes launches wait.
-        ensure!(is_light() || cuda!(cuStreamQuery(stream => Handle)).is_err(), "the launch waited for the stream");
+        ensure!(is_light() || call!(cuda, cuStreamQuery(stream)).is_err(), "the launch waited for the stream");
         Ok(())
     })?;
     call.verify().map(drop)
@@ -77,26 +79,27 @@ pub fn waits_for_the_stream(call: &impl Launch, input: View) -> Result<()> {
 /// `change` prepares replay 1 and replay 2.
 pub fn replays_in_a_graph<L: Launch>(mut call: L, change: impl Fn(&mut L, usize) -> Result<()>) -> Result<()> {
     const THREAD_LOCAL: u32 = 1;
+    let cuda = Driver::get()?;
     // SAFETY: each handle is created before its use, and the stream is idle whenever `call` is used.
     driver::with_stream(|stream| unsafe {
         let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
         call.preload()?;
-        cuda!(cuStreamBeginCapture_v2(stream => Handle, THREAD_LOCAL => u32))?;
+        call!(cuda, cuStreamBeginCapture_v2(stream, THREAD_LOCAL))?;
         let captured = call.enqueue(Stream::from_raw(stream));
-        captured.and(cuda!(cuStreamEndCapture(stream => Handle, &mut graph => *mut Handle)))?;
+        captured.and(call!(cuda, cuStreamEndCapture(stream, &mut graph)).map_err(Into::into))?;
         ensure!(call.is_untouched()?, "the kernel ran during capture");
-        cuda!(cuGraphInstantiateWithFlags(&mut executable => *mut Handle, graph => Handle, 0 => u64))?;
+        call!(cuda, cuGraphInstantiateWithFlags(&mut executable, graph, 0))?;
         let mut replayed = Vec::new();
         for replay in [1, 2] {
             change(&mut call, replay)?;
-            cuda!(cuGraphLaunch(executable => Handle, stream => Handle))?;
+            call!(cuda, cuGraphLaunch(executable, stream))?;
             driver::synchronize(stream)?;
             replayed = call.verify().with_context(|| format!("replay {replay}"))?;
         }
         change(&mut call, 2)?;
         ensure!(call.run()? == replayed, "the replay differs from a plain launch");
-        cuda!(cuGraphExecDestroy(executable => Handle))?;
-        cuda!(cuGraphDestroy(graph => Handle))
+        call!(cuda, cuGraphExecDestroy(executable))?;
+        Ok(call!(cuda, cuGraphDestroy(graph))?)
     })
 }
 

@@ -6,14 +6,11 @@ use super::{
     call::Call,
     case::{Cached, heads},
 };
-use crate::{
-    case::Case,
-    check::bytes,
-    driver::{self, Handle, cuda},
-};
+use crate::{case::Case, check::bytes, driver};
 use anyhow::{Context, Result, ensure};
 use ferroflash::{
     Arch, DType, Device, Tensor,
+    driver::{Driver, call},
     half::bf16,
     raw::{Stream, View},
 };
@@ -133,22 +130,23 @@ fn replays_in_a_graph(device: &Device, config: Config) -> Result<()> {
         (false, false) => (6, [4, 250]),
     };
     let replays = Replays::new(device, config, steps, rounds)?;
+    let cuda = Driver::get()?;
     // SAFETY: each handle is created before its use, `Replays` copies between live tensors and waits before it reads
     // them, and `with_stream` waits before they are dropped.
     driver::with_stream(|stream| unsafe {
-        let (mut graph, mut executable): (Handle, Handle) = (ptr::null_mut(), ptr::null_mut());
+        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
         device.engine().preload(&replays.captured.forward()?)?;
-        cuda!(cuStreamBeginCapture_v2(stream => Handle, THREAD_LOCAL => u32))?;
+        call!(cuda, cuStreamBeginCapture_v2(stream, THREAD_LOCAL))?;
         let captured = replays.captured.enqueue(Stream::from_raw(stream));
-        captured.and(cuda!(cuStreamEndCapture(stream => Handle, &mut graph => *mut Handle)))?;
-        cuda!(cuGraphInstantiateWithFlags(&mut executable => *mut Handle, graph => Handle, 0 => u64))?;
+        captured.and(call!(cuda, cuStreamEndCapture(stream, &mut graph)).map_err(Into::into))?;
+        call!(cuda, cuGraphInstantiateWithFlags(&mut executable, graph, 0))?;
         replays.run(
-            |to, from, bytes| cuda!(cuMemcpyDtoDAsync_v2(to => u64, from => u64, bytes => usize, stream => Handle)),
-            || cuda!(cuGraphLaunch(executable => Handle, stream => Handle)),
+            |to, from, bytes| Ok(call!(cuda, cuMemcpyDtoDAsync_v2(to, from, bytes, stream))?),
+            || Ok(call!(cuda, cuGraphLaunch(executable, stream))?),
             || driver::synchronize(stream),
         )?;
-        cuda!(cuGraphExecDestroy(executable => Handle))?;
-        cuda!(cuGraphDestroy(graph => Handle))
+        call!(cuda, cuGraphExecDestroy(executable))?;
+        Ok(call!(cuda, cuGraphDestroy(graph))?)
     })
 }
 
