@@ -1,7 +1,7 @@
 //! Opens the chosen device, and says whether work fits in it.
 
 use crate::failure::{Result, refuse};
-use crate::report::{bytes, notice};
+use crate::terminal::report::{bytes, notice};
 use ferroflash::Device;
 use serde_json::{Value, json};
 use std::str::FromStr;

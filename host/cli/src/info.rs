@@ -1,14 +1,13 @@
 //! `ferroflash info`.
 
 use crate::args::{ARCHS, DTYPES, DeviceArgs, SOFTMAXES};
-use crate::extras::{Dropout, Extras};
+use crate::device;
 use crate::failure::Result;
-use crate::report::{self, Report, bytes};
-use crate::shape::{Layout, Shape};
-use crate::types::Types;
-use crate::{backward, device};
+use crate::problem::{Dropout, Extras, Layout, Shape, Types};
+use crate::terminal::report::{self, Report, bytes};
 use ferroflash::{Arch, Device, Options, Plan};
 use serde_json::{Value, json};
+use std::sync::Arc;
 
 /// A kernel, and the problems that reach it.
 struct Entry<T> {
@@ -52,17 +51,18 @@ fn dims_and_types() -> impl Iterator<Item = (usize, Types)> {
 /// Each kernel's plan, and whether it has dropout. Asks the planner, so that the list holds what this device can run
 /// and nothing else.
 fn kernels(device: &Device) -> Vec<Entry<(Plan, bool)>> {
-    let dropout = Extras { dropout: Some(Dropout { probability: 0.5, state: [0; 2] }), ..Extras::NONE.clone() };
+    let dropout = Extras { dropout: Some(Dropout { probability: 0.5, state: [0; 2] }), ..Extras::default() };
     let configs = || ARCHS.into_iter().flat_map(|arch| SOFTMAXES.map(|mode| Options::new().arch(arch).softmax(mode)));
     // Splitting the keys takes a kernel for decoding.
     let variations = |options: Options| [options, options.causal(true), options.softcap(1.0), options.splits(2)];
     let mut entries = Vec::new();
-    for extras in [Extras::NONE, dropout.keep()] {
+    for extras in [Extras::default(), dropout].map(Arc::new) {
         for (dim, types) in dims_and_types() {
             for options in configs().flat_map(variations) {
                 for (length, value_dim) in [(128, dim), (1024, dim), (16384, dim), (16384, dim.min(128))] {
                     let shape = Shape::dense(types, [dim, dim, value_dim].map(|dim| [1, length, 16, dim]));
-                    let Ok(plan) = Shape { extras, ..shape }.plan(device, Layout::Bshd, options) else { continue };
+                    let shape = Shape { extras: Arc::clone(&extras), ..shape };
+                    let Ok(plan) = shape.plan(device, Layout::Bshd, options) else { continue };
                     Entry::add(&mut entries, plan.kernel(), (plan, extras.dropout.is_some()), (dim, types));
                 }
             }
@@ -75,7 +75,7 @@ fn backward_kernels(device: &Device) -> Vec<Entry<Arch>> {
     let mut entries = Vec::new();
     for (dim, types) in dims_and_types() {
         let shape = Shape { backward: true, ..Shape::dense(types, [[1, 1024, 16, dim]; 3]) };
-        let plan = |arch| backward::plan(&shape, device, Layout::Bshd, Options::new().arch(arch)).ok()?;
+        let plan = |arch| shape.backward_plan(device, Layout::Bshd, Options::new().arch(arch)).ok()?;
         for plan in ARCHS.into_iter().filter_map(plan) {
             plan.kernels().for_each(|name| Entry::add(&mut entries, name, plan.arch(), (dim, types)));
         }

@@ -1,27 +1,19 @@
 //! `ferroflash`: runs, checks and times the attention kernels.
 
 mod args;
-mod backward;
 mod bench;
-mod cache;
-mod call;
 mod check;
 mod device;
-mod elements;
-mod extras;
 mod failure;
-mod features;
 mod file;
 mod info;
-mod inputs;
 mod merge;
-mod progress;
-mod quantise;
-mod report;
+mod pass;
+mod problem;
 mod run;
-mod shape;
-mod stored;
-mod types;
+mod setup;
+mod tensors;
+mod terminal;
 
 use args::{Cli, Command};
 use clap::Parser;
@@ -29,6 +21,7 @@ use failure::Failure;
 use ferroflash_cust_shim as _;
 use serde_json::json;
 use std::process::ExitCode;
+use terminal::report;
 
 fn main() -> ExitCode {
     let (json, outcome) = match Cli::try_parse() {

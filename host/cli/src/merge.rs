@@ -1,33 +1,19 @@
 //! `ferroflash merge`.
 
-use crate::args::DeviceArgs;
+use crate::args::MergeArgs;
 use crate::device;
 use crate::failure::{Result, refuse};
-use crate::file::{self, Named};
-use crate::report::{self, Report};
-use crate::shape::Layout;
+use crate::file;
+use crate::problem::Layout;
+use crate::tensors::Named;
+use crate::terminal::report::{self, Report};
 use ferroflash::{DType, Partial, Tensor, raw::Merge};
 use safetensors::{Dtype, tensor::TensorView};
 use serde_json::json;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// What `run` also writes after appending.
 const APPENDED: [&str; 4] = ["k_cache", "v_cache", "k_descale", "v_descale"];
-
-#[derive(clap::Args)]
-pub struct MergeArgs {
-    /// Up to 8 safetensors files with out and lse, as `run --output` writes them
-    #[arg(value_name = "PART", required = true)]
-    parts: Vec<PathBuf>,
-    /// Write the merged out and lse to a safetensors file, which may be one of the parts
-    #[arg(long, value_name = "FILE")]
-    output: PathBuf,
-    /// The order of the axes of out
-    #[arg(long, default_value = "bshd")]
-    layout: Layout,
-    #[command(flatten)]
-    device: DeviceArgs,
-}
 
 pub fn merge(args: &MergeArgs, json: bool) -> Result<Report> {
     let count = args.parts.len();

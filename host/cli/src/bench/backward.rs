@@ -1,37 +1,41 @@
 //! How the contenders of a backward pass are timed and checked.
 
 use super::cells::Cell;
-use super::method::CHECKED_ROWS;
-use crate::backward::check::GradientAnswers;
-use crate::backward::{BackwardCall, forward_options};
-use crate::call::Uploaded;
-use crate::check::Answers;
+use crate::check::{Answers, GradientAnswers};
 use crate::failure::{Failure, Result};
-use crate::inputs::Inputs;
-use crate::progress::Progress;
+use crate::pass::{BackwardCall, Uploaded};
+use crate::problem::forward_options;
+use crate::tensors::Inputs;
+use crate::terminal::Progress;
 use ferroflash::{Device, Options};
 use std::time::{Duration, Instant};
 
 /// What all contenders of one cell share.
 pub struct BackwardArena<'a> {
     device: &'a Device,
-    cell: Cell,
+    cell: &'a Cell,
     inputs: &'a Inputs,
     uploaded: &'a Uploaded,
-    seed: u64,
+    /// The number of rows to check, and the seed that picks them.
+    sample: (usize, u64),
     /// The answers that follow from the forward pass with these options, which has passed its own check.
     answers: Option<(Options, GradientAnswers)>,
 }
 
 impl<'a> BackwardArena<'a> {
-    pub fn new(device: &'a Device, cell: Cell, (inputs, uploaded): &'a (Inputs, Uploaded), seed: u64) -> Self {
-        Self { device, cell, inputs, uploaded, seed, answers: None }
+    pub fn new(
+        device: &'a Device,
+        cell: &'a Cell,
+        (inputs, uploaded): &'a (Inputs, Uploaded),
+        sample: (usize, u64),
+    ) -> Self {
+        Self { device, cell, inputs, uploaded, sample, answers: None }
     }
 
     /// The median time of `runs` passes, if what they wrote is right. The answers are worked out during the rest.
     pub fn time(&mut self, options: Options, runs: usize, rest: Duration) -> Result<f64> {
-        let Self { device, cell: Cell { ref shape, .. }, inputs, uploaded, seed, .. } = *self;
-        let (plain, sample, hidden) = (forward_options(options), (CHECKED_ROWS, seed), Progress::hidden());
+        let Self { device, cell: Cell { shape, .. }, inputs, uploaded, sample, .. } = *self;
+        let (plain, hidden) = (forward_options(options), Progress::hidden());
         let mut forward = uploaded.call(shape, plain)?;
         forward.time(device, 1)?;
         if !device.is_emulator() {

@@ -4,9 +4,9 @@ use super::cells::{Cell, or};
 use super::data::{DATA, Dense};
 use super::logits::Logits;
 use crate::args::{BenchArgs, DTYPES, Group};
-use crate::extras::{Dropout, Extras};
 use crate::failure::{Result, refuse};
-use crate::shape::Shape;
+use crate::problem::{Dropout, Extents, Shape};
+use crate::setup;
 use ferroflash::{DType, Device, Options};
 
 /// The emulator gets at most so many queries and keys, in one sequence with at most two KV heads.
@@ -45,11 +45,11 @@ fn scores(args: &BenchArgs, device: &Device) -> Result<Vec<Cell>> {
     let (usual, mut cells) = (Vec::from_iter(DATA.scores.dtypes.iter().filter_map(named)), Vec::new());
     for &dtype in or(&args.dtype, &usual) {
         let normal = cell("N(0, 1)", &DATA.scores.shape, dtype, args, device)?;
-        cells.push(normal);
+        cells.push(normal.clone());
         for in_one_head in [false, true] {
             let all = DATA.scores.patterns.iter().map(|pattern| Logits { pattern, in_one_head });
             let checkable = all.filter(|logits| !(normal.shape.backward && logits.has_nan()));
-            cells.extend(checkable.map(|logits| normal.with_logits(logits)));
+            cells.extend(checkable.map(|logits| normal.clone().with_logits(logits)));
         }
     }
     Ok(cells)
@@ -57,18 +57,20 @@ fn scores(args: &BenchArgs, device: &Device) -> Result<Vec<Cell>> {
 
 fn cell(name: &'static str, dense: &Dense, dtype: DType, args: &BenchArgs, device: &Device) -> Result<Cell> {
     let (keys, kv_heads) = (dense.keys.unwrap_or(dense.queries), dense.kv_heads.unwrap_or(dense.heads));
-    let mut inputs = [
-        [dense.batch, dense.queries, dense.heads, dense.head_dim],
-        [dense.batch, keys, kv_heads, dense.head_dim],
-        [dense.batch, keys, kv_heads, dense.value_dim.unwrap_or(dense.head_dim)],
-    ];
+    let q = Extents { batch: dense.batch, length: dense.queries, heads: dense.heads, dim: dense.head_dim };
+    let k = Extents { length: keys, heads: kv_heads, ..q };
+    let mut inputs = [q, k, Extents { dim: dense.value_dim.unwrap_or(k.dim), ..k }];
     if device.is_emulator() {
-        let shrink = |[_, length, heads, dim]: [usize; 4]| {
-            [1, length.min(EMULATOR_LENGTH), heads / kv_heads * kv_heads.min(2), dim]
-        };
-        inputs = inputs.map(shrink);
+        inputs = inputs.map(|Extents { length, heads, dim, .. }| Extents {
+            batch: 1,
+            length: length.min(EMULATOR_LENGTH),
+            heads: heads / kv_heads * kv_heads.min(2),
+            dim,
+        });
     }
-    let dropout = dense.dropout_p.map(|probability| Dropout { probability, state: [args.sizes.seed, 0] });
-    let shape = Shape { extras: Extras { dropout, ..Extras::NONE.clone() }.keep(), ..Shape::dense(dtype, inputs) };
-    Ok(Cell::new(args.backward.apply(shape.seeded()?)?, Options::new().causal(dense.causal)).named(name))
+    let mut shape = Shape::dense(dtype, inputs);
+    shape.extras_mut().dropout =
+        dense.dropout_p.map(|probability| Dropout { probability, state: [args.sizes.seed, 0] });
+    let shape = setup::with_backward(setup::seeded(shape)?, args.backward)?;
+    Ok(Cell::new(shape, Options::new().causal(dense.causal)).named(name))
 }

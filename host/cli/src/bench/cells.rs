@@ -2,14 +2,13 @@
 
 use super::data::{DATA, Grid};
 use super::logits::Logits;
-use crate::args::{BenchArgs, Mask};
-use crate::cache::AppendArgs;
+use crate::args::{AppendArgs, BenchArgs, Mask};
 use crate::failure::{Result, refuse};
 use crate::file::{self, InputFile, Metadata};
-use crate::inputs::Inputs;
-use crate::shape::{Layout, Shape};
-use crate::types::Types;
-use crate::{backward, device, quantise, report};
+use crate::problem::{Extents, Layout, Shape, Types};
+use crate::tensors::{Inputs, quantise};
+use crate::terminal::report;
+use crate::{device, setup};
 use ferroflash::{Arch, BackwardPlan, DType, Device, Options, Plan};
 use serde_json::Value;
 
@@ -34,7 +33,7 @@ impl Defaults {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Cell {
     pub shape: Shape,
     /// The mask, the softcap and the splits.
@@ -78,12 +77,12 @@ impl Cell {
 
     /// Of a cell with a backward pass that runs.
     pub fn backward_plan(&self, device: &Device, options: Options) -> Option<BackwardPlan> {
-        backward::plan(&self.shape, device, LAYOUT, options).ok()?
+        self.shape.backward_plan(device, LAYOUT, options).ok()?
     }
 
     /// The head dim and the value dim.
     pub fn dims(&self) -> (usize, usize) {
-        (self.shape.inputs[0][3], self.shape.inputs[2][3])
+        (self.shape.q.dim, self.shape.v.dim)
     }
 
     pub fn mask(&self) -> &'static str {
@@ -92,7 +91,7 @@ impl Cell {
 
     /// What tells it from the other cells of its group.
     pub fn label(&self) -> String {
-        format!("{} {}", self.mask(), self.shape.inputs[0][1])
+        format!("{} {}", self.mask(), self.shape.q.length)
     }
 
     pub fn tflops(&self, milliseconds: f64) -> f64 {
@@ -104,7 +103,7 @@ impl Cell {
         self.shape.visible_cache_bytes(self.options).map(|bytes| report::gigabytes_per_second(bytes, milliseconds))
     }
 
-    pub fn to_json(self) -> Value {
+    pub fn to_json(&self) -> Value {
         self.shape.to_json(self.options())
     }
 }
@@ -142,10 +141,11 @@ pub fn groups_of(types: &[Types], args: &BenchArgs, device: &Device, defaults: &
             } else {
                 (share(defaults.tokens, length), share(defaults.width, dim))
             };
-            let shape = Shape::new(types, [batch, length, heads, dim], &args.sizes).seeded()?;
-            let shape = args.features.apply(shape, args.sizes.seed)?;
-            let shape = args.backward.apply(args.cache.apply(shape, &args.sizes, &AppendArgs::default())?)?;
-            args.split.admit(&shape)?;
+            let shape = setup::seeded(setup::dense(types, Extents { batch, length, heads, dim }, &args.sizes))?;
+            let shape = setup::with_features(shape, &args.features, args.sizes.seed)?;
+            let shape = setup::with_cache(shape, &args.cache, &args.sizes, &AppendArgs::default())?;
+            let shape = setup::with_backward(shape, args.backward)?;
+            setup::check_max_seqlen_q(&shape, &args.split)?;
             Ok(Cell::new(shape, args.split.apply(args.features.options().causal(mask == Mask::Causal))))
         };
         masks.iter().flat_map(|&mask| lengths.iter().map(move |&length| cell(mask, length))).collect()
@@ -182,13 +182,14 @@ pub fn files(args: &BenchArgs, device: &Device, types: Types) -> Result<Vec<(Cel
             refuse!("--input {} has `dout`; expected a file for a forward pass", path.display());
         }
         let dtype = if types.q == DType::E4m3 { file.shape.types.q } else { types.q };
-        let shape = args.features.apply(Shape { types: dtype.into(), ..file.shape }, args.sizes.seed)?;
+        let shape = setup::with_features(file.shape.with_types(dtype.into()), &args.features, args.sizes.seed)?;
         let Metadata { causal, scale } = Metadata::read(&map);
         for &mask in masks(args, if causal == Some(false) { &[Mask::None] } else { &[Mask::Causal] }) {
             let options = args.features.options().causal(mask == Mask::Causal).scale(scale);
-            Shape { types, ..shape }.plan(device, LAYOUT, options)?;
+            shape.with_types(types).plan(device, LAYOUT, options)?;
             device::require_room(device, shape.bytes())?;
-            problems.push((Cell::new(shape, options), file.load(file.shape)?.1.map(dtype, |_, _, value| value)?));
+            let (_, inputs) = file.load(file.shape.clone())?;
+            problems.push((Cell::new(shape.clone(), options), inputs.map(dtype, |_, _, value| value)?));
         }
     }
     Ok(problems)

@@ -1,6 +1,7 @@
 //! The parts of `bench/cases.json` that need no PyTorch. The comparisons with other libraries read the same file.
 
 use crate::args::Mask;
+use crate::problem::Operand;
 use serde::Deserialize;
 use std::sync::LazyLock;
 
@@ -84,14 +85,5 @@ pub enum Change {
     /// The logits get this deviation.
     Deviation { logit: f32 },
     /// One token gets one NaN.
-    Nan { tensor: Input, position: f64 },
-}
-
-/// In the order of [`Shape::inputs`](crate::shape::Shape::inputs).
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Input {
-    Q,
-    K,
-    V,
+    Nan { tensor: Operand, position: f64 },
 }

@@ -5,9 +5,9 @@ use super::cells::{self, Cell, Defaults, or};
 use super::method::Method;
 use crate::args::{self, BenchArgs, Cli, Command};
 use crate::failure::{Result, refuse};
-use crate::progress::Progress;
-use crate::report::{self, Report, figure};
-use crate::{backward, features};
+use crate::problem::{Extents, Shape, describe_options};
+use crate::terminal::Progress;
+use crate::terminal::report::{self, Report, figure};
 use clap::Parser;
 use ferroflash::{Arch, BackwardPlan, Device, Options, Plan, Softmax};
 use serde_json::{Value, json};
@@ -62,12 +62,12 @@ fn parse_grid(text: &str, whole: &BenchArgs) -> Result<BenchArgs> {
 fn entries(args: &BenchArgs, grid: usize, device: &Device) -> Result<Vec<Vec<Entry>>> {
     let pairs: Vec<(Arch, Softmax)> =
         args.arch.iter().flat_map(|&arch| args.softmax.iter().map(move |&softmax| (arch, softmax))).collect();
-    let of_cell = |&cell: &Cell| -> Vec<Entry> {
+    let of_cell = |cell: &Cell| -> Vec<Entry> {
         let options = or(&args.config, &pairs).iter().map(|&(arch, mode)| cell.options().arch(arch).softmax(mode));
         options
             .map(|options| Entry {
                 grid,
-                cell,
+                cell: cell.clone(),
                 options,
                 plan: cell.plan(device, options),
                 backward: cell.backward_plan(device, options),
@@ -93,7 +93,7 @@ pub fn grid(args: &BenchArgs, device: &Device, json: bool) -> Result<Report> {
     for (index, text) in args.grid.iter().enumerate() {
         cells.extend(entries(&parse_grid(text, args)?, index, device)?);
     }
-    let runnable = cells.iter().flatten().filter(|entry| entry.plan.is_ok()).map(|entry| entry.cell);
+    let runnable = cells.iter().flatten().filter(|entry| entry.plan.is_ok()).map(|entry| &entry.cell);
     let mut method = Method::new(args, device, runnable)?;
     if !json {
         report::print(&method)?;
@@ -149,13 +149,13 @@ impl Entry {
             report::extend(&mut object, report::plan_json(plan));
         }
         if let Some(plan) = &self.backward {
-            report::extend(&mut object, backward::plan_json(plan));
+            report::extend(&mut object, report::backward_plan_json(plan));
         }
         object
     }
 
     fn to_text(&self, verdict: &Verdict) -> String {
-        let (shape, [_, length, heads, dim]) = (&self.cell.shape, self.cell.shape.inputs[0]);
+        let (shape, Extents { length, heads, dim, .. }) = (&self.cell.shape, self.cell.shape.q);
         let [batch, length, heads, dim] = [shape.batch(), length, heads, dim].map(|extent| extent.to_string());
         let [time, speed, note] = match verdict {
             Ok(ms) => [figure(*ms), figure(self.cell.tflops(*ms)), self.kernels()],
@@ -180,26 +180,26 @@ impl Entry {
 
     fn kernels(&self) -> String {
         let forward = || self.plan.as_ref().map_or("", Plan::kernel).into();
-        self.backward.as_ref().map_or_else(forward, backward::kernel_names)
+        self.backward.as_ref().map_or_else(forward, report::backward_kernel_names)
     }
 
     /// What the columns do not show.
     fn features(&self) -> Vec<String> {
-        let (shape, (head_dim, value_dim)) = (&self.cell.shape, self.cell.dims());
-        let ([[_, queries, heads, _], [_, keys, kv_heads, _], _], is_case) = (shape.inputs, self.cell.case().is_some());
+        let shape @ Shape { q, k, v, .. } = &self.cell.shape;
+        let is_case = self.cell.case().is_some();
         let others = [
-            (is_case && keys != queries, format!("{keys} keys")),
-            (is_case && kv_heads != heads, format!("{kv_heads} KV heads")),
+            (is_case && k.length != q.length, format!("{} keys", k.length)),
+            (is_case && k.heads != q.heads, format!("{} KV heads", k.heads)),
             (shape.types.kv != shape.types.q, format!("{} keys and values", shape.types.kv)),
             (shape.is_packed(), "packed".into()),
             (shape.extras.alibi_slopes.is_some(), "ALiBi".into()),
             (shape.extras.sinks.is_some(), "sinks".into()),
-            (value_dim != head_dim, format!("value dim {value_dim}")),
+            (v.dim != q.dim, format!("value dim {}", v.dim)),
         ];
         let others = others.into_iter().filter_map(|(has, phrase)| has.then_some(phrase));
-        let cache = shape.cache().map(|cache| cache.describe(shape.inputs[1][1]));
+        let cache = shape.cache().map(|cache| cache.describe(shape.k.length));
         let dropout = shape.extras.dropout.map(|dropout| format!("dropout {}", dropout.probability));
-        features::describe(self.options.causal(false)).into_iter().chain(others).chain(dropout).chain(cache).collect()
+        describe_options(self.options.causal(false)).into_iter().chain(others).chain(dropout).chain(cache).collect()
     }
 }
 

@@ -1,12 +1,10 @@
 //! Gives N(0, 1) inputs the large logits or the NaN of a pattern, and says which rows a NaN reaches.
 
-use super::cells::{Cell, LAYOUT};
-use super::data::{Change, Input, Pattern};
-use crate::call::Outputs;
-use crate::elements::Elements;
+use super::data::{Change, Pattern};
 use crate::failure::{Failure, Result};
-use crate::inputs::Inputs;
-use crate::shape::Shape;
+use crate::problem::{Extents, Operand, Shape};
+use crate::tensors::{Elements, Inputs, Outputs};
+use ferroflash::Options;
 use ferroflash::reference::Row;
 use rayon::prelude::*;
 use std::fmt;
@@ -32,48 +30,54 @@ impl Logits {
 
     /// Whether it changes a head of a tensor that has so many.
     fn covers(self, shape: &Shape, head: usize, heads: usize) -> bool {
-        let kv_heads = shape.inputs[1][2];
+        let kv_heads = shape.k.heads;
         !self.in_one_head || head * kv_heads / heads == kv_heads / 2
     }
 
     pub fn apply(self, shape: &Shape, normal: &Inputs) -> Result<Inputs> {
-        let key = |logit: f32| logit * (shape.inputs[0][3] as f32).sqrt() / LEVER;
-        normal.map(shape.types.q, |tensor, index, x| {
-            let Some(&[_, length, heads, dim]) = shape.inputs.get(tensor) else { return x };
+        let key = |logit: f32| logit * (shape.q.dim as f32).sqrt() / LEVER;
+        let extents = shape.extents();
+        normal.map(shape.types.q, |operand, index, x| {
+            if !Operand::QKV.contains(&operand) {
+                return x;
+            }
+            let Extents { length, heads, dim, .. } = extents[operand];
             let (token, head, column) = (index / dim / heads % length, index / dim % heads, index % dim);
             let is_at = |position| token == token_at(position, length);
-            match (self.pattern.change, [Input::Q, Input::K, Input::V][tensor], column) {
+            match (self.pattern.change, operand, column) {
                 _ if !self.covers(shape, head, heads) => x,
-                (Change::Deviation { logit }, Input::Q, _) => logit * x,
+                (Change::Deviation { logit }, Operand::Q, _) => logit * x,
                 (Change::Nan { tensor, position }, input, 0) if input == tensor && is_at(position) => f32::NAN,
-                (Change::Key { .. } | Change::Offset { .. }, Input::Q, 0) => LEVER,
-                (Change::Key { logit, position }, Input::K, 0) if is_at(position) => key(logit),
-                (Change::Key { .. }, Input::K, 0) => 0.0,
-                (Change::Offset { logit }, Input::K, 0) => key(logit),
+                (Change::Key { .. } | Change::Offset { .. }, Operand::Q, 0) => LEVER,
+                (Change::Key { logit, position }, Operand::K, 0) if is_at(position) => key(logit),
+                (Change::Key { .. }, Operand::K, 0) => 0.0,
+                (Change::Offset { logit }, Operand::K, 0) => key(logit),
                 _ => x,
             }
         })
     }
 
-    pub fn sees_nan(self, cell: &Cell, row: Row) -> bool {
+    pub fn sees_nan(self, shape: &Shape, options: Options, row: Row) -> bool {
         let Change::Nan { tensor, position } = self.pattern.change else { return false };
-        let [[_, queries, heads, _], [_, keys, ..], _] = cell.shape.inputs;
-        self.covers(&cell.shape, row.head, heads)
+        let (queries, keys) = (shape.q.length, shape.k.length);
+        self.covers(shape, row.head, shape.q.heads)
             && match tensor {
-                Input::Q => row.query == token_at(position, queries),
-                _ => cell.options().visible_keys(row.query, queries, keys).contains(&token_at(position, keys)),
+                Operand::Q => row.query == token_at(position, queries),
+                _ => options.visible_keys(row.query, queries, keys).contains(&token_at(position, keys)),
             }
     }
 
     /// Fails unless the output has a NaN in exactly the rows that see one.
-    pub fn check_nans(self, cell: &Cell, outputs: &Outputs) -> Result<()> {
-        let extents @ [batch, queries, heads, dim] = cell.shape.out();
-        let out = Elements::from_bytes(cell.shape.types.out, &outputs.out);
+    pub fn check_nans(self, outputs: &Outputs, options: Options) -> Result<()> {
+        let Outputs { shape, layout, .. } = outputs;
+        let extents @ Extents { length: queries, heads, dim, .. } = shape.out();
+        let out = Elements::from_bytes(shape.types.out, &outputs.out);
         let is_nan: Vec<_> = out.widened().map(f32::is_nan).collect();
         let (mut extra, mut missing) = (0, 0);
-        for n in 0..batch * queries * heads {
+        for n in 0..extents.rows() {
             let row = Row { batch: n / heads / queries, query: n / heads % queries, head: n % heads };
-            let (has, sees) = (is_nan[LAYOUT.locate(extents, row)..][..dim].contains(&true), self.sees_nan(cell, row));
+            let has = is_nan[layout.locate(extents, row)..][..dim].contains(&true);
+            let sees = self.sees_nan(shape, options, row);
             extra += usize::from(has && !sees);
             missing += usize::from(sees && !has);
         }
@@ -94,9 +98,11 @@ impl fmt::Display for Logits {
 mod tests {
     use super::super::data::DATA;
     use super::*;
-    use ferroflash::{DType, Options};
+    use crate::problem::Layout;
+    use ferroflash::DType;
     use half::bf16;
 
+    const LAYOUT: Layout = Layout::Bshd;
     const EXTENTS: [usize; 4] = [1, 9, 2, 64];
 
     fn in_one_head(name: &str) -> Logits {
@@ -106,7 +112,7 @@ mod tests {
     #[test]
     fn a_pattern_gives_its_head_the_logits_that_it_names() {
         let shape = Shape::dense(DType::Bf16, [EXTENTS; 3]);
-        let normal = Inputs::generate(shape.types, LAYOUT, &[shape], 0);
+        let normal = Inputs::generate(shape.types, LAYOUT, std::slice::from_ref(&shape), 0);
         for (name, query, logit) in
             [("middle key 120 above", 3, 0.0), ("middle key 120 above", 4, 120.0), ("offset -8000", 0, -8000.0)]
         {
@@ -122,12 +128,18 @@ mod tests {
     #[test]
     fn a_nan_must_be_in_the_rows_that_see_it_and_in_no_other() {
         let shape = Shape::dense(DType::Bf16, [EXTENTS; 3]);
-        let cell = Cell::new(shape, Options::new().causal(true));
         let verdict = |first: usize| {
             let mut out = vec![bf16::ZERO; EXTENTS.iter().product()];
-            (first..9).for_each(|query| out[LAYOUT.locate(EXTENTS, Row { batch: 0, head: 1, query })] = bf16::NAN);
-            let outputs = Outputs { out: bytemuck::cast_slice(&out).to_vec(), lse: Vec::new(), shape, layout: LAYOUT };
-            in_one_head("NaN in v").check_nans(&cell, &outputs).map_err(|failure| failure.to_string())
+            (first..9).for_each(|query| out[LAYOUT.locate(shape.out(), Row { batch: 0, head: 1, query })] = bf16::NAN);
+            let outputs = Outputs {
+                out: bytemuck::cast_slice(&out).to_vec(),
+                lse: Vec::new(),
+                shape: shape.clone(),
+                layout: LAYOUT,
+            };
+            in_one_head("NaN in v")
+                .check_nans(&outputs, Options::new().causal(true))
+                .map_err(|failure| failure.to_string())
         };
         assert_eq!(verdict(4), Ok(()));
         assert!(verdict(2).unwrap_err().starts_with("NaN in 2 rows that see none, and none in 0"));

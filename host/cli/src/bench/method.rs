@@ -3,22 +3,21 @@
 use super::backward::BackwardArena;
 use super::cells::{Cell, LAYOUT};
 use crate::args::BenchArgs;
-use crate::call::{Call, Uploaded};
 use crate::check::Answers;
 use crate::device;
 use crate::failure::{Failure, Result};
-use crate::inputs::Inputs;
-use crate::progress::Progress;
-use crate::report::{self, Report};
-use crate::shape::Shape;
-use crate::types::Types;
+use crate::pass::{Call, Uploaded};
+use crate::problem::{Shape, Types};
+use crate::tensors::Inputs;
+use crate::terminal::Progress;
+use crate::terminal::report::{self, Report};
 use ferroflash::reference::{Comparison, Expected, Row};
 use ferroflash::{Device, Options, Softmax};
 use serde_json::{Value, json};
 use std::fmt;
 use std::time::Duration;
 
-pub const CHECKED_ROWS: usize = 32;
+const CHECKED_ROWS: usize = 32;
 
 /// Milliseconds, or why there is no time.
 pub type Time = Result<f64, String>;
@@ -26,7 +25,7 @@ pub type Time = Result<f64, String>;
 /// The outputs and the right answers that all contenders of one cell share.
 pub struct Arena<'a> {
     device: &'a Device,
-    cell: Cell,
+    cell: &'a Cell,
     call: Call<'a>,
     answers: Answers,
 }
@@ -35,14 +34,15 @@ impl<'a> Arena<'a> {
     /// `sample` is the number of rows to check, and the seed that picks them.
     pub fn new(
         device: &'a Device,
-        cell: Cell,
+        cell: &'a Cell,
         (inputs, uploaded): (&Inputs, &'a Uploaded),
         sample: (usize, u64),
     ) -> Result<Self> {
         // Answers for this mode serve every mode.
         let options = cell.options().softmax(Softmax::TensorFull);
         let answers = Answers::compute(inputs, &cell.shape, options, sample, &Progress::hidden())?;
-        let answers = answers.without(|row| cell.logits.is_some_and(|logits| logits.sees_nan(&cell, row)));
+        let answers =
+            answers.without(|row| cell.logits.is_some_and(|logits| logits.sees_nan(&cell.shape, options, row)));
         Ok(Self { device, cell, call: uploaded.call(&cell.shape, options)?, answers })
     }
 
@@ -55,7 +55,7 @@ impl<'a> Arena<'a> {
         std::thread::sleep(rest);
         let milliseconds = self.call.time(self.device, runs)?;
         if let Some(logits) = self.cell.logits.filter(|logits| logits.has_nan()) {
-            logits.check_nans(&self.cell, &self.call.download()?)?;
+            logits.check_nans(&self.call.download()?, self.cell.options())?;
         }
         Ok((milliseconds, self.answers.compare_on_device(&self.call, (&plan).into())?))
     }
@@ -88,8 +88,8 @@ pub struct Method<'a> {
 
 impl<'a> Method<'a> {
     /// Refuses `cells` if one does not fit in memory.
-    pub fn new(args: &BenchArgs, device: &'a Device, cells: impl Iterator<Item = Cell>) -> Result<Self> {
-        let shapes: Vec<_> = cells.map(|cell| cell.shape).collect();
+    pub fn new<'c>(args: &BenchArgs, device: &'a Device, cells: impl Iterator<Item = &'c Cell>) -> Result<Self> {
+        let shapes: Vec<_> = cells.map(|cell| cell.shape.clone()).collect();
         shapes.iter().try_for_each(|shape| device::require_room(device, shape.bytes()))?;
         let (runs, rest) = runs_and_rest(args, device);
         Ok(Self { device, shapes, inputs: None, runs, rest, seed: args.sizes.seed })
@@ -98,9 +98,9 @@ impl<'a> Method<'a> {
     pub fn inputs(&mut self, types: Types) -> Result<&(Inputs, Uploaded)> {
         let kept = self.inputs.take().filter(|(inputs, _)| inputs.has_types(types));
         let generate = || {
-            let shapes: Vec<_> = self.shapes.iter().copied().filter(|shape| shape.types == types).collect();
+            let shapes: Vec<_> = self.shapes.iter().filter(|shape| shape.types == types).cloned().collect();
             let inputs = Inputs::generate(types, LAYOUT, &shapes, self.seed);
-            inputs.upload(self.device).map(|uploaded| (inputs, uploaded))
+            Uploaded::new(self.device, &inputs).map(|uploaded| (inputs, uploaded))
         };
         let inputs = kept.map_or_else(generate, Ok)?;
         Ok(self.inputs.insert(inputs))
@@ -119,16 +119,17 @@ impl<'a> Method<'a> {
         let Self { device, runs, rest, seed, .. } = *self;
         let normal = self.inputs(cell.shape.types)?;
         let changed = cell.logits.map(|logits| logits.apply(&cell.shape, &normal.0)).transpose()?;
-        let changed = changed.map(|inputs| inputs.upload(device).map(|uploaded| (inputs, uploaded))).transpose()?;
+        let changed =
+            changed.map(|inputs| Uploaded::new(device, &inputs).map(|uploaded| (inputs, uploaded))).transpose()?;
         let both @ (inputs, uploaded) = changed.as_ref().unwrap_or(normal);
         let each = |time: &mut dyn FnMut(Options) -> Result<f64>| {
             Ok(contenders.iter().map(|&options| time(options).map_err(|failure| failure.to_string())).collect())
         };
         if cell.shape.backward {
-            let mut arena = BackwardArena::new(device, *cell, both, seed);
+            let mut arena = BackwardArena::new(device, cell, both, (CHECKED_ROWS, seed));
             return each(&mut |options| arena.time(options, runs, rest));
         }
-        let mut arena = Arena::new(device, *cell, (inputs, uploaded), (CHECKED_ROWS, seed))?;
+        let mut arena = Arena::new(device, cell, (inputs, uploaded), (CHECKED_ROWS, seed))?;
         each(&mut |options| {
             if !device.is_emulator() {
                 arena.warm_up(options)?;

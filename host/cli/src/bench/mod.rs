@@ -1,21 +1,18 @@
 //! `ferroflash bench`.
 
-mod ablation;
 mod backward;
 mod cases;
 mod cells;
 mod data;
 mod decode;
-mod errors;
 mod grid;
 mod logits;
 mod method;
-mod sweep;
-mod tune;
+mod studies;
 
 use crate::args::BenchArgs;
 use crate::failure::{Result, refuse};
-use crate::report::Report;
+use crate::terminal::report::Report;
 
 pub fn bench(args: &BenchArgs, json: bool) -> Result<Report> {
     let study = &args.study;
@@ -31,13 +28,13 @@ pub fn bench(args: &BenchArgs, json: bool) -> Result<Report> {
     }
     let device = &args.device.device.open()?;
     if study.ablation {
-        ablation::ablation(args, device, json)
+        studies::ablation(args, device, json)
     } else if study.tune && args.backward.backward {
-        tune::backward(args, device, json)
+        studies::tune_backward(args, device, json)
     } else if study.tune {
-        tune::tune(args, device, json)
+        studies::tune(args, device, json)
     } else if study.errors {
-        errors::errors(args, device, json)
+        studies::errors(args, device, json)
     } else if study.decode {
         decode::decode(args, device, json)
     } else {

@@ -1,10 +1,10 @@
 //! The cache of an input file.
 
 use super::extras::{integers, named};
-use crate::cache::{KvCache, RotaryTables};
-use crate::elements::Elements;
-use crate::extras::Table;
+use super::floats;
 use crate::failure::{Result, refuse};
+use crate::problem::{KvCache, RotaryTables, Table};
+use crate::tensors::Elements;
 use ferroflash::DType;
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
@@ -20,7 +20,7 @@ pub fn read(file: &SafeTensors, path: &Display, dtype: DType) -> Result<Option<K
     let [cos, sin] = ROTARY.map(|name| {
         let Ok(tensor) = file.tensor(name) else { return Ok(None) };
         let bits = |values: Elements| bytemuck::pod_collect_to_vec(values.bytes());
-        super::load(name, &tensor, dtype, false)
+        floats::load(name, &tensor, dtype, false)
             .map(|values| Some(Table { shape: tensor.shape().into(), values: bits(values) }))
     });
     let rotary = cos?.zip(sin?).map(|(cos, sin)| RotaryTables { dtype, tables: [cos, sin], interleaved: false });

@@ -1,9 +1,8 @@
 //! The offsets, descales, slopes, sinks and `dlse` of an input file.
 
-use crate::cache::KvCache;
-use crate::extras::{Extras, Table};
 use crate::failure::{Result, refuse};
-use crate::report::notice;
+use crate::problem::{Extras, KvCache, Table};
+use crate::terminal::report::notice;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use std::path::Display;

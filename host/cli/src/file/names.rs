@@ -1,7 +1,8 @@
 //! Which tensors an input file may have, and which go together.
 
-use super::{NAMES, cache, extras};
+use super::{cache, extras};
 use crate::failure::{Result, refuse};
+use crate::problem::Operand;
 use safetensors::SafeTensors;
 use std::path::Display;
 
@@ -21,12 +22,13 @@ const NEEDS: [(&str, &str); 11] = [
 ];
 
 pub fn check(file: &SafeTensors, path: &Display) -> Result<()> {
-    let known = [&NAMES[..], &extras::NAMES, &extras::DESCALES, &cache::LISTS, &cache::ROTARY].concat();
+    let operands = Vec::from_iter(Operand::ALL.iter().map(|operand| operand.name()));
+    let known = [&operands[..], &extras::NAMES, &extras::DESCALES, &cache::LISTS, &cache::ROTARY].concat();
     if let Some(name) = file.names().into_iter().filter(|name| !known.contains(name)).min() {
         refuse!("{path} has an unknown tensor `{name}`; expected only {}", known.join(", "));
     }
     let has = |name| file.tensor(name).is_ok();
-    if let Some(name) = NAMES[..3].iter().find(|name| !has(name)) {
+    if let Some(name) = Operand::QKV.map(Operand::name).into_iter().find(|name| !has(name)) {
         refuse!("{path} has no tensor `{name}`; expected q, k and v");
     }
     if let Some((name, needed)) = NEEDS.iter().find(|(name, needed)| has(name) && !has(needed)) {

@@ -1,47 +1,14 @@
 //! Writes results to a file.
 
-use crate::call::Outputs;
-use crate::extras::Table;
 use crate::failure::{Failure, Result, refuse};
-use ferroflash::{DType, Tensor};
+use crate::tensors::Named;
+use ferroflash::DType;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use std::error::Error;
 use std::fs::File;
 use std::path::Path;
 use tempfile::NamedTempFile;
-
-/// A tensor of floats on the host, in its stored shape.
-#[derive(PartialEq)]
-pub struct Named {
-    pub name: &'static str,
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub bytes: Vec<u8>,
-}
-
-impl Named {
-    pub fn of(name: &'static str, tensor: &Tensor) -> Result<Self> {
-        Ok(Self { name, dtype: tensor.dtype(), shape: tensor.shape().into(), bytes: tensor.to_bytes()? })
-    }
-
-    pub fn of_table(name: &'static str, Table { shape, values }: &Table) -> Self {
-        Self { name, dtype: DType::F32, shape: shape.clone(), bytes: bytemuck::cast_slice(values).into() }
-    }
-
-    /// `out` and `lse`.
-    pub fn outputs(Outputs { out, lse, shape, layout }: Outputs) -> [Self; 2] {
-        [
-            Self { name: "out", dtype: shape.types.out, shape: shape.stored_out(layout).shape, bytes: out },
-            Self {
-                name: "lse",
-                dtype: DType::F32,
-                shape: shape.stored_lse(),
-                bytes: bytemuck::cast_slice(&lse).into(),
-            },
-        ]
-    }
-}
 
 /// An empty file beside `path`, which is removed unless it is renamed.
 fn temporary(path: &Path) -> std::io::Result<NamedTempFile> {

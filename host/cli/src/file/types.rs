@@ -1,8 +1,8 @@
 //! The element types of an input file.
 
-use super::{NAMES, cache, extras};
+use super::{cache, extras};
 use crate::failure::{Result, refuse};
-use crate::types::Types;
+use crate::problem::{Operand, Types};
 use ferroflash::DType;
 use safetensors::{Dtype, SafeTensors};
 use std::path::Display;
@@ -20,10 +20,10 @@ pub fn of(dtype: Dtype) -> Option<DType> {
 
 /// The types to run a file in. Its own win, except that f32 is rounded, and that `asked` may quantise any.
 pub fn choose(file: &SafeTensors, path: &Display, asked: Types) -> Result<Types> {
-    let mut wide = None;
-    for (index, name) in NAMES.into_iter().chain(cache::ROTARY).enumerate() {
+    let (mut wide, qkv) = (None, Operand::QKV.map(Operand::name));
+    for name in Operand::ALL.iter().map(|operand| operand.name()).chain(cache::ROTARY) {
         let Ok(stored) = file.tensor(name).map(|tensor| tensor.dtype()) else { continue };
-        match (of(stored), index < 3) {
+        match (of(stored), qkv.contains(&name)) {
             (Some(DType::F32), _) | (Some(DType::E4m3), true) => {}
             (None, true) => refuse!("`{name}` in {path} has type {stored}; expected F16, BF16, F32 or F8_E4M3"),
             (None | Some(DType::E4m3), _) => refuse!("`{name}` in {path} has type {stored}; expected F16, BF16 or F32"),
@@ -41,7 +41,7 @@ pub fn choose(file: &SafeTensors, path: &Display, asked: Types) -> Result<Types>
     {
         refuse!("`{name}` in {path} is not F8_E4M3; expected that, like `{like}`");
     }
-    let mut descales = extras::DESCALES.into_iter().zip(NAMES);
+    let mut descales = extras::DESCALES.into_iter().zip(qkv);
     if let Some((descale, name)) = descales.find(|&(descale, name)| file.tensor(descale).is_ok() && !is_e4m3(name)) {
         refuse!("{path} has `{descale}`, but `{name}` is not F8_E4M3; expected a descale only for that type");
     }

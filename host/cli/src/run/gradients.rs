@@ -2,14 +2,12 @@
 
 use super::measurement::Measurement;
 use crate::args::RunArgs;
-use crate::backward::check::{self, GradientAnswers};
-use crate::backward::{self, BackwardCall};
-use crate::call::{Call, Outputs};
+use crate::check::{self, GradientAnswers};
 use crate::failure::{Failure, Result};
-use crate::file::Named;
-use crate::inputs::Inputs;
-use crate::progress::Progress;
-use crate::shape::Shape;
+use crate::pass::{BackwardCall, Call};
+use crate::problem::Shape;
+use crate::tensors::{Inputs, Named, Outputs};
+use crate::terminal::Progress;
 use ferroflash::reference::{Check, GradientComparison};
 use ferroflash::{BackwardPlan, Device, Options};
 
@@ -35,13 +33,13 @@ impl Gradients {
         shape: &Shape,
         options: Options,
     ) -> Result<Self> {
-        let outline = backward::outline(shape, args.layout, options)?;
+        let outline = shape.backward_outline(args.layout, options)?;
         let plan = device.engine().plan_backward(&outline)?;
         let mut call = BackwardCall::new(forward, options)?;
         let load = || Ok(device.engine().preload_backward(&outline)?);
         let measurement = Measurement::of(device, |device, runs| call.time(device, runs), load)?;
 
-        let rows = args.check_rows.map_or_else(|| check::affordable_rows(shape, options), usize::from);
+        let rows = args.check_rows.map_or_else(|| check::backward::affordable_rows(shape, options), usize::from);
         let compare = |outputs| {
             let progress = Progress::new("checking gradients");
             GradientAnswers::compute(inputs, outputs, options, (rows, args.sizes.seed), &progress)?
@@ -59,7 +57,7 @@ impl Gradients {
             Ok(again.download()? == tensors)
         };
         let repeats = is_repeated.then(repeat).transpose()?;
-        let sample = (rows < check::most_rows(shape)).then_some(rows);
+        let sample = (rows < check::backward::most_rows(shape)).then_some(rows);
         Ok(Self { plan, measurement, comparison, sample, repeats, tensors })
     }
 
@@ -73,7 +71,7 @@ impl Gradients {
     pub fn lines(&self) -> Vec<String> {
         let mut lines = Vec::new();
         if let Some(comparison) = &self.comparison {
-            lines.extend(check::parts(comparison).map(|(name, Check { error, bound, rmse, .. })| {
+            lines.extend(check::backward::parts(comparison).map(|(name, Check { error, bound, rmse, .. })| {
                 format!("{name:8} error {error:.2e} (bound {bound:.2e}, RMSE {rmse:.2e})")
             }));
             let verdict = if comparison.passed() { "passed" } else { "FAILED" };

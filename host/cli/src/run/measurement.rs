@@ -1,7 +1,7 @@
 //! Times one pass, and watches the free memory.
 
 use crate::failure::Result;
-use crate::progress::Progress;
+use crate::terminal::Progress;
 use ferroflash::Device;
 
 /// A GPU's first launch is slow, so a call shorter than this is timed again.

@@ -5,14 +5,13 @@ mod measurement;
 mod outcome;
 
 use crate::args::RunArgs;
-use crate::device;
 use crate::failure::{Result, refuse};
 use crate::file::{self, InputFile, Metadata};
-use crate::inputs::Inputs;
-use crate::progress::Progress;
-use crate::report::{self, Report, notice};
-use crate::shape::Shape;
-use crate::types::Types;
+use crate::problem::{Extents, Shape, Types};
+use crate::tensors::Inputs;
+use crate::terminal::Progress;
+use crate::terminal::report::{self, Report, notice};
+use crate::{device, setup};
 use ferroflash::{DType, Device, Options};
 use outcome::Outcome;
 use serde_json::json;
@@ -54,9 +53,10 @@ pub fn run(args: &RunArgs, json: bool) -> Result<Report> {
 fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Shape>, Inputs)> {
     let admit = |shape: Shape| -> Result<Shape> {
         let shape = Shape { types: shape.types.writing(args.out_dtype)?, ..shape };
-        let shape = args.features.apply(shape, args.sizes.seed)?;
-        let shape = args.backward.apply(args.cache.apply(shape, &args.sizes, &args.append)?)?;
-        args.split.admit(&shape)?;
+        let shape = setup::with_features(shape, &args.features, args.sizes.seed)?;
+        let shape = setup::with_cache(shape, &args.cache, &args.sizes, &args.append)?;
+        let shape = setup::with_backward(shape, args.backward)?;
+        setup::check_max_seqlen_q(&shape, &args.split)?;
         shape.plan(device, args.layout, options)?;
         device::require_room(device, shape.bytes())?;
         Ok(shape)
@@ -66,7 +66,7 @@ fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Sha
     if let Some(path) = &args.input {
         let map = file::map(path)?;
         let file = InputFile::parse(path, &map, args.layout, types)?;
-        let shape = admit(file.shape)?;
+        let shape = admit(file.shape.clone())?;
         match (file.shape.backward, shape.backward) {
             (true, false) => refuse!("{} has `dout`, which needs --backward", path.display()),
             (false, true) => refuse!("{} has no tensor `dout`, which --backward needs", path.display()),
@@ -80,7 +80,8 @@ fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Sha
     let default = [if args.cache.cache_seqlens.is_empty() { 1024 } else { 1 }];
     let lengths = if args.sizes.seqlen.is_empty() { &default[..] } else { &args.sizes.seqlen };
     let (heads, dim) = (if device.is_emulator() { 2 } else { 16 }, args.head_dim.unwrap_or(128));
-    let shapes = lengths.iter().map(|&n| admit(Shape::new(types, [1, n, heads, dim], &args.sizes))?.seeded());
+    let dense = |length| setup::dense(types, Extents { batch: 1, length, heads, dim }, &args.sizes);
+    let shapes = lengths.iter().map(|&length| setup::seeded(admit(dense(length))?));
     let shapes = shapes.collect::<Result<Vec<_>>>()?;
     let _progress = Progress::new("generating inputs");
     let inputs = Inputs::generate(shapes[0].types, args.layout, &shapes, args.sizes.seed);
@@ -92,14 +93,15 @@ fn note_metadata(args: &RunArgs, shape: &Shape, metadata: Metadata) {
     if metadata.causal == Some(true) && !args.causal {
         notice("note: the file's metadata says that it is causal; add --causal to run it so");
     }
-    let usual = (shape.inputs[0][3] as f32).sqrt().recip();
+    let usual = (shape.q.dim as f32).sqrt().recip();
     if let Some(scale) = metadata.scale.filter(|scale| args.scale.is_none() && (scale / usual - 1.0).abs() > 1e-6) {
         notice(format_args!("note: the file's metadata has a scale of its own; add --scale {scale} to use it"));
     }
 }
 
 fn note_overruled_flags(args: &RunArgs, shape: &Shape) {
-    let [[_, seqlen, heads, head_dim], _, [_, seqlen_k, kv_heads, value_dim]] = shape.inputs;
+    let Extents { length: seqlen, heads, dim: head_dim, .. } = shape.q;
+    let Extents { length: seqlen_k, heads: kv_heads, dim: value_dim, .. } = shape.v;
     let sizes = &args.sizes;
     let flags = [
         ("--seqlen", sizes.seqlen.iter().copied().find(|&given| given != seqlen), seqlen),

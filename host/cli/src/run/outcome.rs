@@ -5,12 +5,12 @@ use super::measurement::Measurement;
 use crate::args::RunArgs;
 use crate::check::{self, Answers};
 use crate::failure::{Failure, Result};
-use crate::file::{self, Named};
-use crate::inputs::Inputs;
-use crate::progress::Progress;
-use crate::report::{self, bytes, figure, notice};
-use crate::shape::Shape;
-use crate::{backward, features};
+use crate::file;
+use crate::pass::Uploaded;
+use crate::problem::{Shape, describe_options};
+use crate::tensors::Inputs;
+use crate::terminal::Progress;
+use crate::terminal::report::{self, bytes, figure, notice};
 use ferroflash::reference::Comparison;
 use ferroflash::{Device, Options, Plan};
 use serde_json::{Value, json};
@@ -36,12 +36,12 @@ impl Outcome {
         if device.is_emulator() && flops > SLOW_EMULATION_FLOPS {
             notice(format_args!("note: this is {:.0} GFLOP, and the emulator does a few a second", flops / 1e9));
         }
-        let mut uploaded = inputs.upload(device)?;
+        let mut uploaded = Uploaded::new(device, inputs)?;
         let mut call = uploaded.call_mut(&shape, options)?;
         let load = || Ok(device.engine().preload(&shape.outline(args.layout, options)?)?);
         let forward = Measurement::of(device, |device, runs| call.time(device, runs), load)?;
 
-        let rows = args.check_rows.map_or_else(|| check::affordable_rows(&shape, options), usize::from);
+        let rows = args.check_rows.map_or_else(|| check::forward::affordable_rows(&shape, options), usize::from);
         let needs_all = args.output.is_some() || !args.no_check && (shape.backward || rows >= shape.rows());
         let outputs = needs_all.then(|| call.download()).transpose()?;
         let check = || {
@@ -60,7 +60,7 @@ impl Outcome {
         drop(call);
         let redone_rows = (!shape.appends()).then(|| uploaded.redone_rows(&shape, options)).transpose()?;
         if let Some((path, outputs)) = args.output.as_ref().zip(outputs) {
-            tensors.extend(Named::outputs(outputs).into_iter().chain(uploaded.caches(&shape)?));
+            tensors.extend(outputs.into_named().into_iter().chain(uploaded.caches(&shape)?));
             file::write(path, &tensors)?;
         }
         Ok(Self { shape, options, plan, forward, redone_rows, comparison, gradients })
@@ -105,12 +105,12 @@ impl Outcome {
                 "measured_load_bytes": memory.map(|(load, _)| load),
                 "measured_call_bytes": memory.map(|(_, call)| call),
             },
-            "check": self.comparison.map(|comparison| check::to_json(&comparison, &self.shape)),
+            "check": self.comparison.map(|comparison| check::forward::to_json(&comparison, &self.shape)),
         });
         report::extend(&mut object, self.shape.to_json(self.options));
         report::extend(&mut object, report::plan_json(&self.plan));
         if let Some(Gradients { plan, comparison, sample, repeats, .. }) = &self.gradients {
-            report::extend(&mut object, backward::plan_json(plan));
+            report::extend(&mut object, report::backward_plan_json(plan));
             report::extend(
                 &mut object,
                 json!({ "forward_milliseconds": self.forward.milliseconds, "repeats": repeats }),
@@ -118,7 +118,7 @@ impl Outcome {
             if let Some(comparison) = comparison {
                 let passed = self.comparison.is_some_and(|forward| forward.passed()) && comparison.passed();
                 report::extend(&mut object["check"], json!({ "passed": passed, "gradient_sample": sample }));
-                report::extend(&mut object["check"], backward::check::to_json(comparison));
+                report::extend(&mut object["check"], check::backward::to_json(comparison));
             }
         }
         object
@@ -131,7 +131,7 @@ impl Outcome {
         let bandwidth = self.gigabytes_per_second().map_or(String::new(), |rate| format!(", {} GB/s", figure(rate)));
         let (tensors, workspace) = (bytes(shape.bytes()), bytes(self.workspace_bytes() as f64));
         let mut lines = vec![
-            [vec![format!("\nproblem  {shape}")], features::describe(self.options)].concat().join(", "),
+            [vec![format!("\nproblem  {shape}")], describe_options(self.options)].concat().join(", "),
             format!(
                 "kernel   {} ({}, {} softmax, tile {queries} x {keys})",
                 plan.kernel(),
@@ -147,7 +147,7 @@ impl Outcome {
             ],
             Some(gradients) => vec![
                 format!("forward  {} ms", figure(self.forward.milliseconds)),
-                format!("backward {}", backward::kernel_names(&gradients.plan)),
+                format!("backward {}", report::backward_kernel_names(&gradients.plan)),
                 format!("time     {time} ms{median}, {speed} TFLOP/s in the backward pass"),
                 format!("memory   {workspace} of workspace beyond {tensors} of inputs, output, LSE and gradients"),
             ],

@@ -1,11 +1,9 @@
 //! The batches that `bench --decode` times, and where their caches lie.
 
 use crate::bench::data::{DATA, Run};
-use crate::cache::KvCache;
-use crate::extras::{Extras, Table};
 use crate::failure::Result;
-use crate::shape::Shape;
-use crate::types::Types;
+use crate::problem::{Extents, KvCache, Shape, Table, Types};
+use crate::setup;
 use ferroflash::Options;
 
 pub const HEADS: usize = 32;
@@ -66,9 +64,9 @@ impl Case {
             (batch, longest, keys[..batch - 1].iter().copied().max().unwrap_or(longest))
         };
         let q = if is_packed { [1, queries.iter().sum(), HEADS, DIM] } else { [batch, queries[0], HEADS, DIM] };
-        let (k, extras) =
-            ([rows_or_pages, slots, KV_HEADS, DIM], Extras { cache: Some(cache), ..Extras::NONE.clone() }.keep());
-        let shape = Shape { extras, ..Shape::dense(types, [q, k, k]) }.seeded()?;
+        let k = [rows_or_pages, slots, KV_HEADS, DIM];
+        let mut shape = setup::seeded(Shape::dense(types, [q, k, k]))?;
+        shape.extras_mut().cache = Some(cache);
         let options =
             Options::new().causal(queries.iter().any(|&count| count > 1)).batch_invariant(name == "invariant");
         let bytes = 2 * keys.iter().sum::<usize>() * TOKEN * types.kv.bytes();
@@ -90,13 +88,13 @@ impl Case {
 
     /// The element of the pool at which a cache's keys (`half` 0) or values (1) start.
     pub fn start(&self, cache: usize, half: usize) -> usize {
-        let [rows_or_pages, slots, ..] = self.shape.inputs[1];
+        let Extents { batch: rows_or_pages, length: slots, .. } = self.shape.k;
         (2 * cache + half) * ((rows_or_pages - 1) * self.stride + slots) * TOKEN
     }
 
     /// The elements from there to one token of a sequence.
     pub fn offset(&self, sequence: usize, position: usize) -> usize {
-        let slots = self.shape.inputs[1][1];
+        let slots = self.shape.k.length;
         let (row_or_page, slot) =
             self.shape.cache().map_or((sequence, position), |cache| cache.locate(sequence, position, slots));
         (row_or_page * self.stride + slot) * TOKEN
@@ -111,7 +109,7 @@ impl Case {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shape::Layout;
+    use crate::problem::Layout;
     use ferroflash::{DType, Device};
     use std::collections::HashSet;
 

@@ -1,7 +1,7 @@
 //! One large buffer of keys and values, which all caches view.
 
-use crate::elements::{Elements, with_values};
 use crate::failure::Result;
+use crate::tensors::{Elements, with_values};
 use ferroflash::{DType, Device, Tensor};
 
 /// Primes. A vector starts at a multiple of the head dim, so none comes again within head dim times so many elements.

@@ -32,7 +32,7 @@ impl Sample {
                 let start = case.start(cache, half) + kv_head * DIM;
                 pool.gather(seen.clone().map(|position| start + case.offset(sequence, position)), DIM)
             });
-            let (head, shape, seqlen) = (kv_head * GROUP, [1, seen.len(), 1, DIM], case.shape.inputs[0][1]);
+            let (head, shape, seqlen) = (kv_head * GROUP, [1, seen.len(), 1, DIM], case.shape.q.length);
             let q = Array::new(&q[(token * HEADS + head) * DIM..][..GROUP * DIM], &[1, 1, GROUP, DIM])?;
             let [k, v] = [&k, &v].map(|bytes| Array::from_bytes(bytes, case.shape.types.kv, &shape));
             let descale = |index: usize| {

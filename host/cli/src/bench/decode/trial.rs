@@ -5,8 +5,8 @@ use super::graph::Context;
 use super::pool::Pool;
 use super::sample::{GROUP, Sample};
 use crate::bench::cells::LAYOUT;
-use crate::call::median_milliseconds;
 use crate::failure::{Failure, Result};
+use crate::pass::median_milliseconds;
 use ferroflash::inputs::{Inputs, OptionalInputs};
 use ferroflash::raw::{Forward, View, Workspace};
 use ferroflash::reference::Row;
@@ -44,7 +44,7 @@ impl<'a> Trial<'a> {
             device,
             case,
             pool,
-            q: Tensor::from_slice(device, &shape.stored(LAYOUT)[0].shape, &q)?,
+            q: Tensor::from_slice(device, &shape.stored(LAYOUT).q.shape, &q)?,
             lists: shape.extras.upload(device)?,
             out: Tensor::nans(device, shape.types.out, &[case.caches * q.len()])?,
             lse: Tensor::nans(device, DType::F32, &[case.caches * shape.rows()])?,
@@ -56,7 +56,7 @@ impl<'a> Trial<'a> {
         let (case, shape) = (self.case, &self.case.shape);
         let call = |cache: usize| -> Result<Forward> {
             let half =
-                |half| self.pool.tensor.view().strided(case.start(cache, half), &shape.inputs[1], &case.strides());
+                |half| self.pool.tensor.view().strided(case.start(cache, half), &shape.k.to_array(), &case.strides());
             let part = |all: &Tensor, extents: &[usize]| {
                 let compact = View::contiguous(0, all.dtype(), extents)?;
                 all.view()

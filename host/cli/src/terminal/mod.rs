@@ -1,0 +1,6 @@
+//! What goes to stdout and stderr.
+
+mod progress;
+pub mod report;
+
+pub use progress::Progress;
