@@ -126,6 +126,8 @@ void struct_sizes(void) {
   size_t bytes;
   later.args.size = sizeof later;
   CHECK(ferroflash_forward_workspace_bytes(engine, &later.args, &bytes));
+#ifndef RELEASED_HEADER // The library may know a field that follows the released ones.
   later.added = 1;
   expect(__LINE__, ferroflash_forward_preload(engine, &later.args), FERROFLASH_UNSUPPORTED, "args sets a field at");
+#endif
 }

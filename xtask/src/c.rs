@@ -7,7 +7,10 @@ use crate::{
     tools::cbindgen,
 };
 use anyhow::{Result, ensure};
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 const HEADER: &str = "c/include/ferroflash.h";
 const LIBRARY: &str = "libferroflash.so";
@@ -36,21 +39,33 @@ pub fn build(folder: &Path) -> Result<()> {
     shipped::check(&folder.join(LIBRARY))?;
     command("strip").arg(folder.join(LIBRARY)).diagnostics()?;
 
-    let mut tests = cache::files_under(&root().join("c/tests"))?;
-    tests.retain(|file| file.extension().is_some_and(|extension| extension == "c"));
-    let example = vec![root().join("c/examples/minimal.cpp")];
-    for (compiler, standard, sources, name) in [("cc", "c99", tests, "test"), ("c++", "c++11", example, "example")] {
-        let mut compile = command(compiler);
-        compile.arg(format!("-std={standard}")).args(["-O1", "-Wall", "-Wextra", "-pedantic", "-Werror"]);
-        compile.arg("-Ic/include").args(sources).arg(folder.join(LIBRARY)).args(["-ldl", "-lm", "-Wl,-rpath,$ORIGIN"]);
-        compile.arg("-o").arg(folder.join(name)).diagnostics()?;
-    }
-    Ok(())
+    compile("cc", &["-std=c99", "-Ic/include"], &test_sources()?, folder, "test")?;
+    compile("c++", &["-std=c++11", "-Ic/include"], &[root().join("c/examples/minimal.cpp")], folder, "example")
+}
+
+fn test_sources() -> Result<Vec<PathBuf>> {
+    let mut sources = cache::files_under(&root().join("c/tests"))?;
+    sources.retain(|file| file.extension().is_some_and(|extension| extension == "c"));
+    Ok(sources)
+}
+
+/// Builds the program `name` in `folder`, against the library there.
+fn compile(compiler: &str, flags: &[&str], sources: &[PathBuf], folder: &Path, name: &str) -> Result<()> {
+    let mut compile = command(compiler);
+    compile.args(flags).args(["-O1", "-Wall", "-Wextra", "-pedantic", "-Werror"]);
+    compile.args(sources).arg(folder.join(LIBRARY)).args(["-ldl", "-lm", "-Wl,-rpath,$ORIGIN"]);
+    compile.arg("-o").arg(folder.join(name)).diagnostics().map(drop)
 }
 
 pub fn test() -> Result<()> {
     let folder = target().join("c");
     build(&folder)?;
+    // With the released header, the tests stand for a program that was compiled then and has not been rebuilt.
+    let released = ["-std=c99", "-Ic/tests/release", "-DRELEASED_HEADER"];
+    compile("cc", &released, &test_sources()?, &folder, "test-release")?;
     command(folder.join("example")).run()?;
-    ["emulator", "gpu"].into_iter().try_for_each(|device| command(folder.join("test")).arg(device).run())
+    for program in ["test", "test-release"] {
+        ["emulator", "gpu"].into_iter().try_for_each(|device| command(folder.join(program)).arg(device).run())?;
+    }
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod dense;
 mod refusals;
+mod release;
 mod unfused;
 mod varlen;
 

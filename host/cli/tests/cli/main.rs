@@ -8,6 +8,7 @@ mod files;
 mod fp8;
 mod layers;
 mod merge;
+mod release;
 mod studies;
 
 use serde_json::Value;
