@@ -1,5 +1,6 @@
 """Exact attention for PyTorch, with the interfaces of FlashAttention-2 and of `scaled_dot_product_attention`."""
 
+from . import _compat  # noqa: F401 (first, since it checks PyTorch's version)
 from ._engines import EmulatorWarning
 from ._interface import (
     flash_attn_func,

@@ -3,41 +3,44 @@
 import torch
 from torch import Tensor
 
-from ._engines import E4M3, Tensors
+from ._arguments import DESCALES, E4M3, Tensors
 
 _LARGEST_DIM = 256
 # Addresses, strides and dims are multiples of this many bytes.
 _ALIGNMENT = 16
 
-_KEY_WIDE = ("q", "k", "k_cache")
-_VALUE_WIDE = ("v", "v_cache", "out", "dout")
-_CACHES = ("k_cache", "v_cache")
+_KEY_WIDE = ("q", "k", "k_cache", "dq", "dk")
+_VALUE_WIDE = ("v", "v_cache", "out", "dout", "dv")
 _INDICES = ("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
-_PER_HEAD = ("alibi_slopes", "sinks", "q_descale", "k_descale", "v_descale")
+_PER_HEAD = ("alibi_slopes", "sinks", *DESCALES)
 
 
-def conform(tensors: Tensors) -> Tensors:
-    """Whatever is wrong beyond repair stays as it is, for the library to name. So do caches that are appended to."""
-    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    appends = "k" in given and "k_cache" in given
-    for group in () if appends else (_KEY_WIDE, _VALUE_WIDE):
-        given.update(_padded({name: given[name] for name in group if name in given}))
-    conformed = {name: _usable(name, tensor) for name, tensor in given.items() if not (appends and name in _CACHES)}
-    return tensors | conformed
+def conform(tensors: Tensors, results: tuple[str, ...]) -> Tensors:
+    """Whatever is wrong beyond repair stays as it is, for the library to name. The `results` hold nothing yet."""
+    _check_rotary(tensors)
+    conformed = dict(tensors)
+    for group in (_KEY_WIDE, _VALUE_WIDE):
+        conformed |= _padded({name: tensors[name] for name in group if name in tensors}, results)
+    return {name: _usable(name, tensor) for name, tensor in conformed.items()}
 
 
-def trimmed(result: Tensor, like: Tensor) -> Tensor:
-    """A result without the columns that were added to `like`."""
-    dim = like.shape[-1]
-    return result if result.shape[-1] == dim else result[..., :dim].clone(memory_format=torch.contiguous_format)
+def _check_rotary(tensors: Tensors) -> None:
+    """After padding, the library could not tell that the tables are too wide."""
+    cos, q = tensors.get("rotary_cos"), tensors["q"]
+    if cos is not None and cos.dim() == 2 and cos.shape[1] > (half := q.shape[-1] // 2):
+        raise ValueError(f"the shape of rotary_cos is {list(cos.shape)}; expected positions, then at most {half}")
 
 
-def _padded(group: Tensors) -> Tensors:
+def _padded(group: Tensors, results: tuple[str, ...]) -> Tensors:
     dims = {tensor.shape[-1] if tensor.dim() else 0 for tensor in group.values()}
     step = _ALIGNMENT if any(tensor.dtype is E4M3 for tensor in group.values()) else _ALIGNMENT // 2
     if len(dims) != 1 or (dim := dims.pop()) > _LARGEST_DIM or dim % step == 0:
         return {}
-    return {name: torch.nn.functional.pad(tensor, (0, -dim % step)) for name, tensor in group.items()}
+    more = -dim % step
+    return {
+        name: x.new_empty(*x.shape[:-1], dim + more) if name in results else torch.nn.functional.pad(x, (0, more))
+        for name, x in group.items()
+    }
 
 
 def _usable(name: str, tensor: Tensor) -> Tensor:

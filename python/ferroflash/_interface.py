@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _fp8, _ops
-from ._fp8 import Scaling, is_involved
-from ._passes import Settings
+from . import _routing
+from ._arguments import Serving, Settings, Tensors, Window, given, require_tensors, settle
 
 
 def flash_attn_func(
@@ -21,7 +20,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -31,6 +30,7 @@ def flash_attn_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     softmax: str = "auto",
@@ -45,10 +45,12 @@ def flash_attn_func(
     `k` and `v`, and on Hopper `q` with them, may be `torch.float8_e4m3fn`; there is then no gradient. Such a tensor
     stands for its numbers times its descale: (batch, kv_heads), (kv_heads) or one element, as `quantize` makes them.
     The output of e4m3 queries is `out_dtype`, by default bf16.
+
+    A tensor given as `out` receives the output, and is returned. There is then no gradient.
     """
-    settings = _ops.settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
-    scaling = q_descale, k_descale, v_descale, out_dtype
-    return _attend(q, k, v, None, None, alibi_slopes, sinks, settings, scaling, return_attn_probs, return_lse)
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+    tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
+    return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
 def flash_attn_qkvpacked_func(
@@ -56,7 +58,7 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -66,16 +68,17 @@ def flash_attn_qkvpacked_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
 ) -> Tensor | Any:
     """As `flash_attn_func`, with `qkv` (batch, length, 3, heads, dim)."""
-    settings = _ops.settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
-    scaling = q_descale, k_descale, v_descale, out_dtype
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
     q, k, v = _unpack("qkv", qkv, 5, 3)
-    return _attend(q, k, v, None, None, alibi_slopes, sinks, settings, scaling, return_attn_probs, return_lse)
+    tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
+    return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
 def flash_attn_kvpacked_func(
@@ -84,7 +87,7 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -94,16 +97,17 @@ def flash_attn_kvpacked_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
 ) -> Tensor | Any:
     """As `flash_attn_func`, with `kv` (batch, seqlen_k, 2, kv_heads, dim)."""
-    settings = _ops.settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
-    scaling = q_descale, k_descale, v_descale, out_dtype
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
     k, v = _unpack("kv", kv, 5, 2)
-    return _attend(q, k, v, None, None, alibi_slopes, sinks, settings, scaling, return_attn_probs, return_lse)
+    tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
+    return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_func(
@@ -117,7 +121,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -128,6 +132,7 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     softmax: str = "auto",
@@ -138,27 +143,17 @@ def flash_attn_varlen_func(
     Sequence b has the tokens from entry b of the offsets up to entry b + 1. With `block_table`, `k` and `v` are
     (pages, page size, kv_heads, dim), and there is neither dropout nor a backward pass.
     """
-    settings = _ops.settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
-    scaling = q_descale, k_descale, v_descale, out_dtype
-    if block_table is not None:
-        _ops.require_tensors(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-        if dropout_p:
-            raise ValueError(f"dropout_p is {dropout_p}; expected 0 beside block_table")
-        if cu_seqlens_k.dim() != 1:
-            raise ValueError(f"the shape of cu_seqlens_k is {list(cu_seqlens_k.shape)}; expected batch + 1 offsets")
-        tensors = {"q": q, "k_cache": k, "v_cache": v, "cu_seqlens_q": cu_seqlens_q, "block_table": block_table}
-        tensors |= {"cache_seqlens": cu_seqlens_k.diff(), "alibi_slopes": alibi_slopes, "sinks": sinks}
-        # Reading a tensor's value would wait for the device.
-        serving = (False, 0, False, None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q)
-        with_lse = _needs_lse(settings, return_attn_probs, return_lse)
-        if is_involved(q, k, scaling):
-            out, lse = _fp8.attend_to_cache(tensors, settings, serving, scaling, with_lse)
-        else:
-            out, lse = _ops.attend_to_cache(tensors, settings, serving, with_lse)
-        return _results(out, lse, return_attn_probs, return_lse)
-    return _attend(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, sinks, settings, scaling, return_attn_probs, return_lse
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+    tensors = _with_options(
+        _packed(q, k, v, cu_seqlens_q, cu_seqlens_k), alibi_slopes, sinks, q_descale, k_descale, v_descale
     )
+    if block_table is not None:
+        tensors, with_lse = _paged(tensors, block_table, settings), _needs_lse(settings, return_attn_probs, return_lse)
+        # Reading a tensor's value would wait for the device.
+        serving = Serving(max_seqlen_q=None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q)
+        results = _routing.attend_to_cache(tensors, settings, serving, with_lse, out, out_dtype)
+        return _results(*results, return_attn_probs, return_lse)
+    return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -168,7 +163,7 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -178,18 +173,19 @@ def flash_attn_varlen_qkvpacked_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
 ) -> Tensor | Any:
     """As `flash_attn_varlen_func`, with `qkv` (tokens, 3, heads, dim)."""
-    settings = _ops.settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
-    scaling = q_descale, k_descale, v_descale, out_dtype
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
     q, k, v = _unpack("qkv", qkv, 4, 3)
-    return _attend(
-        q, k, v, cu_seqlens, cu_seqlens, alibi_slopes, sinks, settings, scaling, return_attn_probs, return_lse
+    tensors = _with_options(
+        _packed(q, k, v, cu_seqlens, cu_seqlens), alibi_slopes, sinks, q_descale, k_descale, v_descale
     )
+    return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -202,7 +198,7 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
@@ -212,46 +208,72 @@ def flash_attn_varlen_kvpacked_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
 ) -> Tensor | Any:
     """As `flash_attn_varlen_func`, with `kv` (tokens, 2, kv_heads, dim)."""
-    settings = _ops.settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
-    scaling = q_descale, k_descale, v_descale, out_dtype
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
     k, v = _unpack("kv", kv, 4, 2)
-    return _attend(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, sinks, settings, scaling, return_attn_probs, return_lse
+    tensors = _with_options(
+        _packed(q, k, v, cu_seqlens_q, cu_seqlens_k), alibi_slopes, sinks, q_descale, k_descale, v_descale
     )
+    return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> Tensors:
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        return {"q": q, "k": k, "v": v} | given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    return {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+
+
+def _with_options(
+    tensors: Tensors,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+) -> Tensors:
+    if alibi_slopes is None and sinks is None and q_descale is None and k_descale is None and v_descale is None:
+        return tensors
+    descales = given(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    return tensors | given(alibi_slopes=alibi_slopes, sinks=sinks) | descales
+
+
+def _paged(packed: Tensors, block_table: Tensor, settings: Settings) -> Tensors:
+    """The tensors of the same call over a cache."""
+    require_tensors(**{name: packed.get(name) for name in ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k")})
+    tensors = dict(packed)
+    k, v, offsets = tensors.pop("k"), tensors.pop("v"), tensors.pop("cu_seqlens_k")
+    if settings.dropout_p:
+        raise ValueError(f"dropout_p is {settings.dropout_p}; expected 0 beside block_table")
+    if offsets.dim() != 1:
+        raise ValueError(f"the shape of cu_seqlens_k is {list(offsets.shape)}; expected batch + 1 offsets")
+    return tensors | {"k_cache": k, "v_cache": v, "cache_seqlens": offsets.diff(), "block_table": block_table}
 
 
 def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
+    tensors: Tensors,
     settings: Settings,
-    scaling: Scaling,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
     return_attn_probs: bool,
     return_lse: bool,
 ) -> Tensor | Any:
+    if not (return_attn_probs or return_lse):
+        return _routing.attend(tensors, settings, False, out=out, out_dtype=out_dtype)[0]
     with_lse = _needs_lse(settings, return_attn_probs, return_lse)
-    if is_involved(q, k, scaling):
-        tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-        out, lse = _fp8.attend(tensors | {"alibi_slopes": alibi_slopes, "sinks": sinks}, settings, scaling, with_lse)
-    else:
-        out, lse = _ops.attend(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, sinks, None, settings, with_lse)
-    return _results(out, lse, return_attn_probs, return_lse) if with_lse else out
+    results = _routing.attend(tensors, settings, with_lse, out=out, out_dtype=out_dtype)
+    return _results(*results, return_attn_probs, return_lse)
 
 
 def _needs_lse(settings: Settings, return_attn_probs: bool, return_lse: bool) -> bool:
     if return_attn_probs and return_lse:
         raise ValueError("return_attn_probs and return_lse are both set; expected one of them")
-    if return_attn_probs and settings[0]:
+    if return_attn_probs and settings.dropout_p:
         raise ValueError("return_attn_probs is set with dropout, whose mask is never stored; expected return_lse")
     return return_attn_probs or return_lse
 
@@ -263,7 +285,7 @@ def _results(out: Tensor, lse: Tensor, return_attn_probs: bool, return_lse: bool
 
 
 def _unpack(name: str, packed: Tensor, rank: int, count: int) -> tuple[Tensor, ...]:
-    _ops.require_tensors(**{name: packed})
+    require_tensors(**{name: packed})
     if packed.dim() != rank or packed.shape[-3] != count:
         outer = "batch, length" if rank == 5 else "tokens"
         raise ValueError(f"the shape of {name} is {list(packed.shape)}; expected {outer}, {count}, heads, dim")

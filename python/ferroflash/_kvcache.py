@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _fp8, _ops
+from . import _routing
+from ._arguments import Serving, Tensors, Window, integer, require_tensors, settle
 
 
 def flash_attn_with_kvcache(
@@ -22,7 +23,7 @@ def flash_attn_with_kvcache(
     block_table: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: Tensor | None = None,
@@ -36,6 +37,7 @@ def flash_attn_with_kvcache(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     softmax: str = "auto",
@@ -45,55 +47,59 @@ def flash_attn_with_kvcache(
 
     The caches are (rows, capacity, kv_heads, dim) or, with `block_table`, (pages, page size, kv_heads, dim). The caller
     advances the lengths. With `cu_seqlens_q`, the tensors `q`, `k`, `v` and the results are packed, so each sequence
-    has its own number of queries. Returns `out`, or `(out, lse)`. There is no backward pass.
+    has its own number of queries. Returns the output, or it and the LSE. There is no backward pass. A tensor given
+    as `out` receives the output.
 
     The caches may be `torch.float8_e4m3fn`, with descales as in `flash_attn_func`. Appending divides by them.
     """
     if not (isinstance(q, Tensor) and isinstance(k_cache, Tensor) and isinstance(v_cache, Tensor)):
-        _ops.require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
+        require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
     tensors = {
-        "q": q,
-        "k_cache": k_cache,
-        "v_cache": v_cache,
-        "cache_seqlens": cache_seqlens,
-        "k": k,
-        "v": v,
-        "rotary_cos": rotary_cos,
-        "rotary_sin": rotary_sin,
-        "cache_batch_idx": cache_batch_idx,
-        "cache_leftpad": cache_leftpad,
-        "block_table": block_table,
-        "cu_seqlens_q": cu_seqlens_q,
-        "alibi_slopes": alibi_slopes,
-        "sinks": sinks,
+        name: tensor
+        for name, tensor in (
+            ("q", q),
+            ("k_cache", k_cache),
+            ("v_cache", v_cache),
+            ("k", k),
+            ("v", v),
+            ("rotary_cos", rotary_cos),
+            ("rotary_sin", rotary_sin),
+            ("cache_batch_idx", cache_batch_idx),
+            ("cache_leftpad", cache_leftpad),
+            ("block_table", block_table),
+            ("cu_seqlens_q", cu_seqlens_q),
+            ("alibi_slopes", alibi_slopes),
+            ("sinks", sinks),
+            ("q_descale", q_descale),
+            ("k_descale", k_descale),
+            ("v_descale", v_descale),
+        )
+        if tensor is not None
     }
-    if not isinstance(cache_seqlens, Tensor):
-        tensors["cache_seqlens"] = _equal_lengths(cache_seqlens, tensors)
-    settings = _ops.settle(0.0, softmax_scale, causal, window_size, softcap, softmax, arch)
-    serving = (bool(rotary_interleaved), num_splits, bool(batch_invariant), max_seqlen_q)
+    is_list = isinstance(cache_seqlens, Tensor) and cache_seqlens.dim()
+    tensors["cache_seqlens"] = cache_seqlens if is_list else _equal_lengths(cache_seqlens, tensors)
+    settings = settle(0.0, softmax_scale, causal, window_size, softcap, softmax, arch)
+    # Reading a tensor's value would wait for the device.
+    longest = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
+    serving = Serving(bool(rotary_interleaved), num_splits, bool(batch_invariant), longest)
     with_lse = return_softmax_lse or return_lse
-    scaling = q_descale, k_descale, v_descale, out_dtype
-    if _fp8.is_involved(q, k_cache, scaling):
-        results = _fp8.attend_to_cache(tensors, settings, serving, scaling, with_lse)
-    else:
-        results = _ops.attend_to_cache(tensors, settings, serving, with_lse)
+    results = _routing.attend_to_cache(tensors, settings, serving, with_lse, out, out_dtype)
     return results if with_lse else results[0]
 
 
-def _equal_lengths(length: int | None, tensors: dict[str, Any]) -> Tensor:
+def _equal_lengths(length: Any, tensors: Tensors) -> Tensor:
     """The same length for every sequence. None is the whole cache."""
-    q, k, offsets, table = tensors["q"], tensors["k"], tensors["cu_seqlens_q"], tensors["block_table"]
-    capacity = _extent(tensors["k_cache"], 1) * (1 if table is None else _extent(table, 1))
-    new = 0 if offsets is not None else _extent(k, 1)
+    q, k, offsets, table = tensors["q"], tensors.get("k"), tensors.get("cu_seqlens_q"), tensors.get("block_table")
+    batch = _extent(q, 0) if offsets is None else max(_extent(offsets, 0) - 1, 0)
+    if isinstance(length, Tensor) and length.device == q.device:
+        return length.expand(batch).contiguous()
     if length is None and k is not None:
         raise ValueError("cache_seqlens is None; expected the lengths at which to append k and v")
-    if length is None:
-        length = capacity
-    elif not isinstance(length, (int, torch.SymInt)):
-        raise TypeError(f"cache_seqlens is {length!r}; expected a tensor, an integer or None")
-    elif length < 0 or length + new > capacity:
+    capacity = _extent(tensors["k_cache"], 1) * (1 if table is None else _extent(table, 1))
+    new = 0 if offsets is not None else _extent(k, 1)
+    length = capacity if length is None else integer("cache_seqlens", length, "a tensor, an integer or None")
+    if length < 0 or length + new > capacity:
         raise ValueError(f"cache_seqlens is {length}; expected a length that leaves {new} of {capacity} slots free")
-    batch = _extent(q, 0) if offsets is None else max(_extent(offsets, 0) - 1, 0)
     return torch.full((batch,), length, dtype=torch.int32, device=q.device)
 
 

@@ -1,4 +1,8 @@
-"""The passes as `torch.ops.ferroflash` operators, which compilers, modes and tensor subclasses can see."""
+"""The passes as `torch.ops.ferroflash` operators, which compilers, modes and tensor subclasses can see.
+
+An operator takes tensors, then the settings, then scalars of its own. A schema may only gain arguments that come last
+and have defaults.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,89 +11,122 @@ import torch
 from torch import Tensor
 
 from . import _passes
-from ._engines import Tensors
+from ._arguments import DESCALES, Serving, Settings, Tensors
+from ._layout import CONTIGUOUS, KEPT, Layout, empty_gradients, empty_lse, empty_out
 
-# An operator takes these tensors, then the settings.
-INPUTS = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks", "rng_state")
-BACKWARD_INPUTS = (*INPUTS, "out", "lse", "dout", "dlse")
-DESCALES = ("q_descale", "k_descale", "v_descale")
-FP8_INPUTS = (*INPUTS[:-1], *DESCALES)
-CACHED_INPUTS = (
+LIBRARY = torch.library.Library("ferroflash", "FRAGMENT")
+
+_DENSE = ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks")
+_CACHED = (
     *("q", "k_cache", "v_cache", "cache_seqlens", "k", "v", "rotary_cos", "rotary_sin"),
     *("cache_batch_idx", "cache_leftpad", "block_table", "cu_seqlens_q", "alibi_slopes", "sinks", *DESCALES[1:]),
 )
-_SETTINGS = (
-    "float dropout_p, float? softmax_scale, bool causal, SymInt window_left, SymInt window_right, float softcap, "
-    "str softmax, str arch"
-)
-_SERVING = "bool rotary_interleaved, SymInt num_splits, bool batch_invariant, SymInt? max_seqlen_q"
+_SCHEMA_TYPES = {float: "float", float | None: "float?", int: "SymInt", int | None: "SymInt?", bool: "bool", str: "str"}
 
 
-def _define(
-    name: str,
-    inputs: tuple[str, ...],
-    required: tuple[str, ...],
-    scalars: str,
-    real: Callable[[Tensors, tuple[Any, ...]], object],
-    fake: Callable[[Tensors, tuple[Any, ...]], object],
-    results: int = 2,
-    mutates: tuple[str, ...] = (),
-) -> Any:
-    types = dict.fromkeys(required, "Tensor") | {name: f"Tensor(a{index}!)" for index, name in enumerate(mutates)}
-    tensors = ", ".join(f"{types.get(name, 'Tensor?')} {name}" for name in inputs)
-
-    def run(*arguments: Any) -> object:
-        return real(dict(zip(inputs, arguments, strict=False)), arguments[len(inputs) :])
-
-    schema = f"({tensors}, {scalars}) -> ({', '.join(['Tensor'] * results)})"
-    operator = torch.library.custom_op(f"ferroflash::{name}", run, mutates_args=mutates, schema=schema)
-    operator.register_fake(
-        lambda *arguments: fake(dict(zip(inputs, arguments, strict=False)), arguments[len(inputs) :])
-    )
-    return operator
+def _fields(scalars: type) -> str:
+    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in scalars.__annotations__.items())
 
 
-def _all_tensors(q: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, dsinks: Tensor | None) -> tuple[Tensor, ...]:
+class Operator:
+    """Defines an operator. `real` and `fake` take its tensors, its settings and its own scalars."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: tuple[str, ...],
+        *,
+        required: tuple[str, ...],
+        scalars: str,
+        real: Callable[..., object],
+        fake: Callable[..., object],
+        results: int = 2,
+        mutated: tuple[str, ...] = (),
+    ) -> None:
+        types = dict.fromkeys(required, "Tensor") | {name: f"Tensor(a{index}!)" for index, name in enumerate(mutated)}
+        tensors = ", ".join(f"{types.get(name, 'Tensor?')} {name}" for name in inputs)
+        schema = f"{name}({tensors}, {_fields(Settings)}, {scalars}) -> ({', '.join(['Tensor'] * results)})"
+        LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.name, self.inputs, self.overload = name, inputs, getattr(torch.ops.ferroflash, name).default
+        torch.library.register_kernel(self.overload, None, lambda *given: real(*self.split(given)), lib=LIBRARY)
+        torch.library.register_fake(self.overload, lambda *given: fake(*self.split(given)), lib=LIBRARY)
+
+    def __call__(self, tensors: Tensors, settings: Settings, *scalars: object) -> Any:
+        return self.overload(*[tensors.get(name) for name in self.inputs], *settings, *scalars)
+
+    def split(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inverse of a call. The dispatcher leaves out last arguments that have their default."""
+        count, end = len(self.inputs), len(self.inputs) + len(Settings._fields)
+        tensors = {name: tensor for name, tensor in zip(self.inputs, arguments, strict=False) if tensor is not None}
+        return tensors, Settings(*arguments[count:end]), *arguments[end:]
+
+
+def _layout(keep_layout: bool) -> Layout:
+    return KEPT if keep_layout else CONTIGUOUS
+
+
+def _forward(tensors: Tensors, settings: Settings, keep_layout: bool = False) -> tuple[Tensor, Tensor]:
+    return _passes.forward(tensors, settings, layout=_layout(keep_layout))
+
+
+def _fake_forward(tensors: Tensors, _: Settings, keep_layout: bool = False) -> tuple[Tensor, Tensor]:
+    return _fake_results(tensors["q"], tensors["v"], _layout(keep_layout))
+
+
+def _fake_results(q: Tensor, v: Tensor, layout: Layout, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+    return empty_out(q, v, layout, dtype), empty_lse(q, layout)
+
+
+def _backward(tensors: Tensors, settings: Settings, partial: bool, keep_layout: bool = False) -> tuple[Tensor, ...]:
+    return _four_tensors(**_passes.backward(tensors, settings, partial, _layout(keep_layout)))
+
+
+def _fake_backward(tensors: Tensors, _: Settings, partial: bool, keep_layout: bool = False) -> tuple[Tensor, ...]:
+    return _four_tensors(**empty_gradients(tensors, _layout(keep_layout)))
+
+
+def _four_tensors(dq: Tensor, dk: Tensor, dv: Tensor, dsinks: Tensor | None = None) -> tuple[Tensor, ...]:
     """An operator cannot return None."""
-    return dq, dk, dv, q.new_empty(0, dtype=torch.float32) if dsinks is None else dsinks
+    return dq, dk, dv, dq.new_empty(0, dtype=torch.float32) if dsinks is None else dsinks
 
 
-def _define_cached(name: str, mutates: tuple[str, ...]) -> Any:
-    def real(tensors: Tensors, scalars: tuple[Any, ...]) -> object:
-        if tensors["k"] is not None and not mutates:
+def _over_cache(name: str, mutated: tuple[str, ...]) -> Operator:
+    def real(tensors: Tensors, settings: Settings, *serving: Any) -> tuple[Tensor, Tensor]:
+        if "k" in tensors and not mutated:
             raise ValueError(f"k is given to ferroflash::{name}; expected None, or a call of ferroflash::append")
-        return _passes.cached(tensors, scalars[:-4], scalars[-4:])
+        return _passes.cached(tensors, settings, Serving(*serving))
 
-    def fake(tensors: Tensors, _: tuple[Any, ...]) -> object:
-        return _passes.outputs(tensors["q"], tensors["v_cache"])
+    def fake(tensors: Tensors, *_: object) -> tuple[Tensor, Tensor]:
+        return _fake_results(tensors["q"], tensors["v_cache"], CONTIGUOUS)
 
-    return _define(name, CACHED_INPUTS, CACHED_INPUTS[:4], f"{_SETTINGS}, {_SERVING}", real, fake, mutates=mutates)
+    scalars = _fields(Serving)
+    return Operator(name, _CACHED, required=_CACHED[:4], scalars=scalars, real=real, fake=fake, mutated=mutated)
 
 
-forward = _define(
+forward = Operator(
     "forward",
-    INPUTS,
-    ("q", "k", "v"),
-    _SETTINGS,
-    _passes.forward,
-    lambda tensors, _: _passes.outputs(tensors["q"], tensors["v"]),
+    (*_DENSE, "rng_state"),
+    required=("q", "k", "v"),
+    scalars="bool keep_layout=False",
+    real=_forward,
+    fake=_fake_forward,
 )
-forward_fp8 = _define(
+forward_fp8 = Operator(
     "forward_fp8",
-    FP8_INPUTS,
-    ("q", "k", "v"),
-    f"{_SETTINGS}, ScalarType out_dtype",
-    lambda tensors, scalars: _passes.forward_fp8(tensors, scalars[:-1], scalars[-1]),
-    lambda tensors, scalars: _passes.outputs(tensors["q"], tensors["v"], dtype=scalars[-1]),
+    (*_DENSE, *DESCALES),
+    required=("q", "k", "v"),
+    scalars="ScalarType out_dtype",
+    real=lambda tensors, settings, dtype: _passes.forward(tensors, settings, dtype=dtype),
+    fake=lambda tensors, _, dtype: _fake_results(tensors["q"], tensors["v"], CONTIGUOUS, dtype),
 )
-backward = _define(
+backward = Operator(
     "backward",
-    BACKWARD_INPUTS,
-    ("q", "k", "v", "out", "lse", "dout"),
-    f"{_SETTINGS}, bool partial",
-    lambda tensors, scalars: _all_tensors(tensors["q"], *_passes.backward(tensors, scalars[:-1], scalars[-1])),
-    lambda tensors, _: _all_tensors(tensors["q"], *_passes.gradients(tensors).values()),
+    (*forward.inputs, "out", "lse", "dout", "dlse"),
+    required=("q", "k", "v", "out", "lse", "dout"),
+    scalars="bool partial, bool keep_layout=False",
+    real=_backward,
+    fake=_fake_backward,
     results=4,
 )
-cached = _define_cached("cached", ())
-append = _define_cached("append", ("k_cache", "v_cache"))
+cached = _over_cache("cached", ())
+append = _over_cache("append", ("k_cache", "v_cache"))

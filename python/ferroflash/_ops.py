@@ -1,4 +1,4 @@
-"""Attention with autograd and autocast, in eager mode and under tracing. The public functions build on it.
+"""Attention in 16 bits with autograd and autocast, in eager mode and under tracing.
 
 Dispatching a Python operator costs more than all the rest of a call, so plain eager calls go around it.
 """
@@ -7,68 +7,69 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
 
-from . import _library, _passes
-from ._engines import E4M3, Tensors
-from ._passes import Serving, Settings
+from . import _compat, _derivatives, _library, _passes, _vmap
+from ._arguments import E4M3, Serving, Settings, Tensors, require_tensors
+from ._layout import CONTIGUOUS, HEADS_FIRST, KEPT, Layout, check_out
+
+_derivatives.register()
+_vmap.register()
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# The tensors whose axes a heads-first layout exchanges.
+_WITH_HEADS = ("q", "k", "v", "out", "dout")
 
 
-def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    *,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    rng_state: Tensor | None = None,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    softmax: str = "auto",
-    arch: str = "auto",
-) -> tuple[Tensor, Tensor]:
-    """Returns the output and the LSE, both differentiable. With dropout, `backward` needs the same `rng_state`."""
-    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
-    return attend(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, sinks, rng_state, settings, True)
+def attend(
+    tensors: Tensors, settings: Settings, with_lse: bool, layout: Layout = CONTIGUOUS, out: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """The output and the LSE, which may be None unless it is asked for. Both are differentiable."""
+    is_direct = is_eager(tensors, out)
+    if dtype := autocast_type(tensors["q"]):
+        tensors = cast(tensors, ("q", "k", "v"), dtype)
+    if settings.dropout_p and "rng_state" not in tensors:
+        tensors = {**tensors, "rng_state": draw_rng_state(tensors["q"].device)}
+    learns = needs_gradient(tensors)
+    if learns:
+        _derivatives.refuse_slopes(tensors)
+    if out is not None:
+        check_written(out, tensors, tensors["v"], tensors["q"].dtype)
+
+    if not is_direct:
+        result, lse = _library.forward(_heads_last(tensors, layout), settings, layout.is_kept)
+        return deliver(result.transpose(1, 2) if layout.heads_first else result, out), lse
+    if not learns:
+        return _passes.forward(tensors, settings, with_lse, layout, out)
+    call = tensors, settings, with_lse, layout
+    results = _Attention.apply(tensors["q"], tensors["k"], tensors["v"], tensors.get("sinks"), call)
+    return (results[0], results[1]) if with_lse else (results, None)
 
 
-def backward(
-    dout: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    *,
-    dlse: Tensor | None = None,
-    partial: bool = False,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    rng_state: Tensor | None = None,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    softmax: str = "auto",
-    arch: str = "auto",
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Returns dq, dk, dv and, with sinks, their f32 gradient.
+def attend_to_cache(
+    tensors: Tensors, settings: Settings, serving: Serving, with_lse: bool, out: Tensor | None
+) -> tuple[Tensor, Any]:
+    """Has no backward pass: a gradient that reaches it raises."""
+    is_direct = is_eager(tensors, out)
+    if autocast_type(tensors["q"]) and tensors["k_cache"].dtype is not E4M3:
+        tensors = cast(tensors, ("q", "k", "v", "rotary_cos", "rotary_sin"), tensors["k_cache"].dtype)
+    if out is not None:
+        check_written(out, tensors, tensors["v_cache"], tensors["q"].dtype)
+    if is_direct and not needs_gradient(tensors):
+        return _passes.cached(tensors, settings, serving, with_lse, out)
+    result, lse = (_library.append if "k" in tensors else _library.cached)(tensors, settings, *serving)
+    return deliver(result, out), lse
+
+
+def backward(tensors: Tensors, settings: Settings, partial: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns dq, dk and dv, from the inputs, `out`, `lse`, `dout` and perhaps `dlse`.
 
     `partial` says that `out` and `lse` cover more keys than `k`, as after a merge; dq is then these keys' share.
     """
-    tensors = (q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, sinks, rng_state, out, lse, dout, dlse)
-    return _backward(tensors, settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch), partial)
+    if is_eager(tensors) and not needs_gradient(tensors):
+        dq, dk, dv, *_ = _passes.backward(tensors, settings, partial, CONTIGUOUS).values()
+    else:
+        dq, dk, dv, _ = _library.backward(tensors, settings, partial)
+    return dq, dk, dv
 
 
 def draw_rng_state(device: torch.device) -> Tensor:
@@ -76,159 +77,82 @@ def draw_rng_state(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (2,), dtype=torch.int64, device=device)
 
 
-def settle(
-    dropout_p: float,
-    scale: float | None,
-    causal: bool,
-    window: tuple[int, int],
-    softcap: float,
-    softmax: str,
-    arch: str,
-) -> Settings:
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"window_size is {window!r}; expected two integers, left and right")
-    return dropout_p, scale, bool(causal), window[0], window[1], softcap, softmax, arch
-
-
-def require_tensors(**tensors: object) -> None:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is of type {type(tensor).__name__}; expected a tensor")
-
-
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
-    rng_state: Tensor | None,
-    settings: Settings,
-    with_lse: bool,
-) -> tuple[Tensor, Any]:
-    """The LSE may be None unless it is asked for."""
-    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
-        require_tensors(q=q, k=k, v=v)
+def autocast_type(q: Tensor) -> torch.dtype | None:
     device_type = "cuda" if q.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
-        q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
-    if settings[0] and rng_state is None:
-        rng_state = draw_rng_state(q.device)
-    tensors: Tensors = {"q": q, "k": k, "v": v}
-    if cu_seqlens_q is not None or cu_seqlens_k is not None:
-        tensors["cu_seqlens_q"], tensors["cu_seqlens_k"] = cu_seqlens_q, cu_seqlens_k
-    if alibi_slopes is not None or sinks is not None or rng_state is not None:
-        tensors["alibi_slopes"], tensors["sinks"], tensors["rng_state"] = alibi_slopes, sinks, rng_state
-        if isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad and torch.is_grad_enabled():
-            raise ValueError("alibi_slopes requires a gradient, which is not computed; expected a detached tensor")
-
-    results: tuple[Tensor, Any]
-    if not is_eager(tensors):
-        results = _library.forward(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, sinks, rng_state, *settings)
-    elif needs_autograd(tensors):
-        results = _apply_attention(q, k, v, sinks, tensors, settings)
-    else:
-        results = _passes.forward(tensors, settings, with_lse)
-    return results
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
-def attend_to_cache(tensors: Tensors, settings: Settings, serving: Serving, with_lse: bool) -> tuple[Tensor, Any]:
-    """Has no backward pass: a gradient that reaches it raises."""
-    if torch.is_autocast_enabled("cuda" if tensors["q"].is_cuda else "cpu") and tensors["k_cache"].dtype is not E4M3:
-        for name in ("q", "k", "v", "rotary_cos", "rotary_sin"):
-            if isinstance(tensors.get(name), Tensor):
-                tensors[name] = cast(tensors[name], tensors["k_cache"].dtype)
-    appends = tensors.get("k") is not None
-    results: tuple[Tensor, Any]
-    if is_eager(tensors) and not needs_autograd(tensors):
-        results = _passes.cached(tensors, settings, serving, with_lse)
-        if appends:
-            torch.autograd.graph.increment_version((tensors["k_cache"], tensors["v_cache"]))
-    else:
-        operator = _library.append if appends else _library.cached
-        results = operator(*[tensors.get(name) for name in _library.CACHED_INPUTS], *settings, *serving)
-    return results
+def cast(tensors: Tensors, names: tuple[str, ...], dtype: torch.dtype) -> Tensors:
+    """As autocast does, which leaves f64 alone. So does this with e4m3."""
+    result = dict(tensors)
+    for name in names:
+        x = tensors.get(name)
+        if x is not None and x.dtype not in (dtype, torch.float64, E4M3) and x.is_floating_point():
+            result[name] = x.to(dtype)
+    return result
 
 
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autocast leaves f64 alone."""
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor
-
-
-def is_eager(tensors: Tensors) -> bool:
+def is_eager(tensors: Tensors, out: Tensor | None = None) -> bool:
     """Whether the tensors hold real memory, and nothing is watching the operators that run."""
-    if torch.compiler.is_compiling():
-        return False
-    is_plain = True
+    is_plain = out is None or type(out) in _PLAIN
     for name, tensor in tensors.items():
-        if tensor is not None and type(tensor) not in _PLAIN:
+        if type(tensor) not in _PLAIN:
             require_tensors(**{name: tensor})
             is_plain = False
-    return is_plain and not (
-        tensors["q"].is_meta
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return is_plain and not (_compat.is_watched() or tensors["q"].is_meta)
 
 
-def needs_autograd(tensors: Tensors) -> bool:
+def needs_gradient(tensors: Tensors) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors.values():
-            if tensor is not None and tensor.requires_grad:
+            if tensor.requires_grad:
                 return True
-    # There is no forward-mode formula. `_Attention` says so, where a direct call would drop the tangents.
-    return bool(forward_ad._current_level >= 0)
+    return False
 
 
-def _backward(inputs: tuple[Any, ...], settings: Settings, partial: bool) -> tuple[Tensor, Tensor, Tensor, Any]:
-    tensors = dict(zip(_library.BACKWARD_INPUTS, inputs, strict=True))
-    # The operator has no gradient, and so refuses a second derivative.
-    if is_eager(tensors) and not needs_autograd(tensors):
-        return _passes.backward(tensors, settings, partial)
-    dq, dk, dv, dsinks = _library.backward(*inputs, *settings, partial)
-    return dq, dk, dv, None if tensors["sinks"] is None else dsinks
+def check_written(out: Tensor, tensors: Tensors, v: Tensor, dtype: torch.dtype) -> None:
+    """As with PyTorch's own `out=`, there is no gradient."""
+    check_out(out, tensors["q"], v, dtype)
+    if needs_gradient(tensors := {**tensors, "out": out}):
+        name = next(name for name, tensor in tensors.items() if tensor.requires_grad)
+        raise ValueError(f"out is given while {name} requires a gradient; expected torch.no_grad(), or no out")
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    count = len(_library.INPUTS)
-    ctx.save_for_backward(*inputs[:count], *output)
-    ctx.settings = tuple(inputs[count:])
-    ctx.set_materialize_grads(False)
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """The operators allocate their results."""
+    return result if out is None else out.copy_(result)
 
 
-def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Any]:
-    *inputs, out, lse = ctx.saved_tensors
-    return _backward((*inputs, out, lse, torch.zeros_like(out) if dout is None else dout, dlse), ctx.settings, False)
+def _heads_last(tensors: Tensors, layout: Layout) -> Tensors:
+    """Its own inverse."""
+    if not layout.heads_first:
+        return tensors
+    return {name: tensor.transpose(1, 2) if name in _WITH_HEADS else tensor for name, tensor in tensors.items()}
 
 
-def _operator_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    dq, dk, dv, dsinks = _gradients(ctx, dout, dlse)
-    return dq, dk, dv, None, None, None, dsinks, None, *[None] * len(ctx.settings)
-
-
-_library.forward.register_autograd(_operator_gradients, setup_context=_save)
-
-
-class _Attention(torch.autograd.Function):
+class _Attention(_compat.Node):
     """The forward operator's twin for eager mode. Only the tensors that have gradients are inputs of its node."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, tensors: Tensors, settings: Settings
-    ) -> tuple[Tensor, Tensor]:
-        output = _passes.forward(tensors, settings)
-        _save(ctx, (*map(tensors.get, _library.INPUTS), *settings), output)
-        return output
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: tuple[Tensors, Settings, bool, Layout]
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        tensors, settings, with_lse, layout = call
+        out, lse = _passes.forward(tensors, settings, True, layout)
+        _derivatives.save(ctx, tensors, settings, out, lse)
+        ctx.layout = HEADS_FIRST if layout.heads_first else KEPT
+        if not with_lse:
+            return out
+        ctx.set_materialize_grads(False)
+        return out, lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, dout, dlse), None, None
-
-
-# `Function.apply` only adds support for functorch, which `is_eager` has ruled out, and takes microseconds for it.
-_apply_attention = super(torch.autograd.Function, _Attention).apply
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        tensors, settings = _derivatives.saved(ctx, dout, dlse)
+        is_batch = _compat.is_batch_of_gradients(tensors["dout"] if dout is not None else dlse)
+        # With gradients on, the operator's node refuses the second derivative.
+        if is_eager(tensors) and not (torch.is_grad_enabled() or is_batch):
+            gradients = _passes.backward(tensors, settings, False, ctx.layout)
+            return gradients["dq"], gradients["dk"], gradients["dv"], gradients.get("dsinks"), None
+        gradients = _heads_last(_derivatives.through_operator(_heads_last(tensors, ctx.layout), settings), ctx.layout)
+        return gradients["q"], gradients["k"], gradients["v"], gradients.get("sinks"), None

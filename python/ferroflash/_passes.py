@@ -3,88 +3,92 @@
 Each is first tried on the tensors as they are, so that the usual call pays for no check in Python.
 """
 
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._conform import conform, trimmed
-from ._engines import Tensors, run
-from ._native import Engine
+from ._arguments import Serving, Settings, Tensors
+from ._conform import conform
+from ._engines import log, run
+from ._layout import CONTIGUOUS, Layout, empty_gradients, empty_lse, empty_out
+from ._native import Call, Engine, OverlapError
 
-# `_native.pyi` names their fields.
-Settings: TypeAlias = tuple[Any, ...]
-Serving: TypeAlias = tuple[Any, ...]
-
-_BAD_INPUT = (TypeError, ValueError)
+_CACHES = ("k_cache", "v_cache")
 
 
-def outputs(q: Tensor, v: Tensor, with_lse: bool = True, dtype: torch.dtype | None = None) -> tuple[Tensor, Any]:
-    """An empty output and LSE. PyTorch parses separate extents faster than a tuple."""
-    shape, v_shape = q.shape, v.shape
-    like = q if dtype is None else q.new_empty(0, dtype=dtype)
-    if len(shape) == 4 and v_shape:
-        batch, length, heads, _ = shape
-        out = like.new_empty(batch, length, heads, v_shape[-1])
-        return out, q.new_empty(batch, heads, length, dtype=torch.float32) if with_lse else None
-    if len(shape) == 3 and v_shape:
-        tokens, heads, _ = shape
-        out = like.new_empty(tokens, heads, v_shape[-1])
-        return out, q.new_empty(heads, tokens, dtype=torch.float32) if with_lse else None
-    name, wrong = ("q", shape) if v_shape else ("v", v_shape)
-    raise ValueError(f"the shape of {name} is {list(wrong)}; expected batch, length, heads, dim; or tokens, heads, dim")
-
-
-def gradients(tensors: Tensors) -> Tensors:
-    """Empty gradients."""
-    q, k, v, sinks = tensors["q"], tensors["k"], tensors["v"], tensors["sinks"]
-    dsinks = None if sinks is None else sinks.new_empty(sinks.shape, dtype=torch.float32)
-    return {"dq": q.new_empty(q.shape), "dk": k.new_empty(k.shape), "dv": v.new_empty(v.shape), "dsinks": dsinks}
-
-
-def forward(tensors: Tensors, settings: Settings, with_lse: bool = True) -> tuple[Tensor, Any]:
-    return _attend(Engine.forward, outputs(tensors["q"], tensors["v"], with_lse), tensors, settings)
-
-
-def forward_fp8(tensors: Tensors, settings: Settings, dtype: torch.dtype, with_lse: bool = True) -> tuple[Tensor, Any]:
-    return _attend(Engine.forward, outputs(tensors["q"], tensors["v"], with_lse, dtype), tensors, settings)
-
-
-def cached(tensors: Tensors, settings: Settings, serving: Serving, with_lse: bool = True) -> tuple[Tensor, Any]:
-    return _attend(Engine.cached, outputs(tensors["q"], tensors["v_cache"], with_lse), tensors, settings, serving)
-
-
-def backward(tensors: Tensors, settings: Settings, partial: bool) -> tuple[Tensor, Tensor, Tensor, Any]:
-    try:
-        dq, dk, dv, dsinks = _differentiate(tensors, settings, partial)
-        return dq, dk, dv, dsinks
-    except _BAD_INPUT:
-        pass
-    dq, dk, dv, dsinks = _differentiate(conform(tensors), _with_scale(settings, tensors["q"]), partial)
-    return trimmed(dq, tensors["q"]), trimmed(dk, tensors["k"]), trimmed(dv, tensors["v"]), dsinks
-
-
-def _differentiate(tensors: Tensors, settings: Settings, partial: bool) -> list[Any]:
-    results = gradients(tensors)
-    run(Engine.backward, tensors | results, settings, partial)
-    return list(results.values())
-
-
-def _attend(
-    method: object, results: tuple[Tensor, Any], tensors: Tensors, settings: Settings, *more: Serving
+def forward(
+    tensors: Tensors,
+    settings: Settings,
+    with_lse: bool = True,
+    layout: Layout = CONTIGUOUS,
+    out: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Any]:
-    out, lse = results
+    """The LSE is None unless it is asked for."""
+    tensors = _with_results(tensors, tensors["v"], with_lse, layout, out, dtype)
+    _run(Engine.forward, tensors, (settings, layout.heads_first), ("out",))
+    return tensors["out"], tensors.get("lse")
+
+
+def cached(
+    tensors: Tensors, settings: Settings, serving: Serving, with_lse: bool = True, out: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    tensors, appends = _with_results(tensors, tensors["v_cache"], with_lse, CONTIGUOUS, out, None), "k" in tensors
+    _run(Engine.cached, tensors, (settings, serving), ("out",), _CACHES if appends else ())
+    if appends:
+        torch.autograd.graph.increment_version((tensors["k_cache"], tensors["v_cache"]))
+    return tensors["out"], tensors.get("lse")
+
+
+def backward(tensors: Tensors, settings: Settings, partial: bool, layout: Layout) -> Tensors:
+    """Returns dq, dk, dv and, with sinks, dsinks."""
+    gradients = empty_gradients(tensors, layout)
+    tensors = tensors | gradients
+    if 0 in tensors["dout"].stride():  # The gradient of a sum, which is too common for a second try.
+        tensors["dout"] = tensors["dout"].contiguous()
+    _run(Engine.backward, tensors, (settings, layout.heads_first, partial), ("dq", "dk", "dv"))
+    return gradients
+
+
+def _with_results(
+    tensors: Tensors, v: Tensor, with_lse: bool, layout: Layout, out: Tensor | None, dtype: torch.dtype | None
+) -> Tensors:
+    q = tensors["q"]
+    if out is None:
+        out = empty_out(q, v, layout, dtype)
+    else:
+        torch.autograd.graph.increment_version(out)
+    return {**tensors, "out": out, "lse": empty_lse(q, layout)} if with_lse else {**tensors, "out": out}
+
+
+def _run(
+    method: Callable[..., Call],
+    tensors: Tensors,
+    arguments: tuple[Settings, Any] | tuple[Settings, Any, Any],
+    results: tuple[str, ...],
+    changed: tuple[str, ...] = (),
+) -> None:
+    """The call writes all of its `results`, and a part of the tensors that are `changed`."""
     try:
-        run(method, {**tensors, "out": out, "lse": lse}, settings, *more)
-        return out, lse
-    except _BAD_INPUT:
-        pass
-    usable = conform({**tensors, "out": out, "lse": lse})
-    run(method, usable, _with_scale(settings, tensors["q"]), *more)
-    return trimmed(usable["out"], out), lse
+        return run(method, tensors, arguments)
+    except (TypeError, ValueError) as error:
+        log.debug("trying copies, since %s", error)
+    usable = conform(tensors, results)
+    arguments_of_copies = (_with_scale(arguments[0], tensors["q"]), *arguments[1:])
+    try:
+        run(method, usable, arguments_of_copies)
+    except OverlapError:
+        usable["out"] = torch.empty_like(usable["out"])
+        run(method, usable, arguments_of_copies)
+    for name in (*changed, *results):
+        if usable[name] is not tensors[name]:
+            tensors[name].copy_(usable[name][..., : tensors[name].shape[-1]])
 
 
 def _with_scale(settings: Settings, q: Tensor) -> Settings:
     """Spells out the default scale, which padding would change."""
-    dropout_p, scale, *rest = settings
-    return (dropout_p, q.shape[-1] ** -0.5, *rest) if scale is None and q.dim() and q.shape[-1] else settings
+    if settings.softmax_scale is None and q.dim() and q.shape[-1]:
+        return settings._replace(softmax_scale=q.shape[-1] ** -0.5)
+    return settings

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._ops import require_tensors
+from ._arguments import require_tensors
 
 _LARGEST = 448.0
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import _ops
-from ._engines import E4M3
+from . import _compat, _routing
+from ._arguments import E4M3, Settings, number, require_tensors
+from ._layout import HEADS_FIRST
 
 
 def scaled_dot_product_attention(
@@ -20,21 +21,17 @@ def scaled_dot_product_attention(
     """As `torch.nn.functional.scaled_dot_product_attention`, for f16 and bf16 and without `attn_mask`.
 
     The tensors are (..., heads, length, dim). Under `is_causal`, query i sees the keys up to i, whatever the lengths.
+    The output's axes lie in memory in the order of the query's, and each gradient's in that of its tensor's.
     """
+    if _compat.has_default_device():
+        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        return _compat.without_default_device(scaled_dot_product_attention, *arguments)
     if attn_mask is not None:
         raise ValueError("attn_mask is given; expected None. Use is_causal, or flash_attn_varlen_func for padding")
-    _ops.require_tensors(query=query, key=key, value=value)
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if tensor.is_nested:
-            raise ValueError(f"{name} is a nested tensor; expected a dense one. Use flash_attn_varlen_func")
-        if tensor.dtype is E4M3:
-            raise TypeError(f"the type of {name} is {E4M3}; expected f16 or bf16. Use flash_attn_func, with descales")
-        if tensor.dim() < 2:
-            raise ValueError(f"the shape of {name} is {list(tensor.shape)}; expected (..., length, dim)")
-    if key.shape[-2] != value.shape[-2]:
-        raise ValueError(f"the length of value is {value.shape[-2]}; expected that of key, {key.shape[-2]}")
-
-    queries, keys, right = query.shape[-2], key.shape[-2], -1
+    q_shape, k_shape, v_shape = _shape("query", query), _shape("key", key), _shape("value", value)
+    queries, keys, right = q_shape[-2], k_shape[-2], -1
+    if keys != v_shape[-2]:
+        raise ValueError(f"the length of value is {v_shape[-2]}; expected that of key, {keys}")
     # The kernels anchor their mask at the bottom right.
     if is_causal and queries < keys:
         key, value, right = key[..., :queries, :], value[..., :queries, :], 0
@@ -42,14 +39,31 @@ def scaled_dot_product_attention(
         right = queries - keys
 
     outer = None
-    q_outer, k_outer = query.shape[:-2], key.shape[:-2]
-    is_4d = len(q_outer) == 2 and len(k_outer) == 2 and k_outer == value.shape[:-2]
-    if not (is_4d and (q_outer[0] == k_outer[0] if enable_gqa else q_outer == k_outer)):
+    if not (
+        len(q_shape) == len(k_shape) == len(v_shape) == 4
+        and q_shape[0] == k_shape[0] == v_shape[0]
+        and k_shape[1] == v_shape[1]
+        and (enable_gqa or q_shape[1] == k_shape[1])
+    ):
         outer, (query, key, value) = _broadcast(query, key, value, enable_gqa)
-    settings = _ops.settle(dropout_p, scale, False, (-1, right), 0.0, "auto", "auto")
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    out = _ops.attend(q, k, v, None, None, None, None, None, settings, False)[0].transpose(1, 2)
+    if type(dropout_p) is not float or not (scale is None or type(scale) is float):
+        dropout_p, scale = number("dropout_p", dropout_p), number("scale", scale)
+    settings = Settings(dropout_p, scale, False, -1, right)
+    out = _routing.attend({"q": query, "k": key, "v": value}, settings, False, HEADS_FIRST)[0]
     return out if outer is None else out.reshape(*outer, *out.shape[-2:])
+
+
+def _shape(name: str, tensor: Tensor) -> torch.Size:
+    if not isinstance(tensor, Tensor):
+        require_tensors(**{name: tensor})
+    if tensor.is_nested:
+        raise ValueError(f"{name} is a nested tensor; expected a dense one. Use flash_attn_varlen_func")
+    if tensor.dtype is E4M3:
+        raise TypeError(f"the type of {name} is {E4M3}; expected f16 or bf16. Use flash_attn_func, with descales")
+    shape = tensor.shape
+    if len(shape) < 2:
+        raise ValueError(f"the shape of {name} is {list(shape)}; expected (..., length, dim)")
+    return shape
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[tuple[int, ...], list[Tensor]]:

@@ -1,11 +1,13 @@
-//! The scalar arguments, which arrive as tuples. `_native.pyi` gives their order.
+//! The scalar arguments, which arrive as the named tuples of `_arguments.py`.
 
 use crate::error::invalid;
 use ferroflash::{Arch, Options, Softmax};
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyTuple;
+use pyo3::types::PyString;
+use std::fmt::Display;
 
 pub struct Settings {
     pub dropout_p: f32,
@@ -24,9 +26,12 @@ impl<'py> FromPyObject<'_, 'py> for Settings {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let fields = Fields(&*object.cast()?);
-        let bound = |index| fields.get::<i64>(index, "a bound of window_size", "a 64-bit integer, or -1 for none");
-        let dropout_p = fields.get(0, "dropout_p", "a number")?;
+        let (fields, py) = (Fields(&object), object.py());
+        let bound = |field| {
+            let bound: i64 = fields.named(field, "a bound of window_size", "a 64-bit integer, or -1 for none")?;
+            PyResult::Ok(usize::try_from(bound).ok())
+        };
+        let dropout_p = fields.get(intern!(py, "dropout_p"), "a number")?;
         if !(0.0..1.0).contains(&dropout_p) {
             return Err(invalid("dropout_p", dropout_p, "a probability from 0 to under 1"));
         }
@@ -37,12 +42,15 @@ impl<'py> FromPyObject<'_, 'py> for Settings {
             ("tensor-full", Softmax::TensorFull),
         ];
         let options = Options::new()
-            .scale(fields.get::<Option<f32>>(1, "softmax_scale", "a number or None")?)
-            .causal(fields.get(2, "causal", "a bool")?)
-            .window(usize::try_from(bound(3)?).ok(), usize::try_from(bound(4)?).ok())
-            .softcap(fields.get::<f32>(5, "softcap", "a number, or 0 for none")?)
-            .softmax(fields.choice(6, "softmax", &modes)?)
-            .arch(fields.choice(7, "arch", &[("auto", Arch::Auto), ("sm80", Arch::Sm80), ("sm90", Arch::Sm90)])?);
+            .scale(fields.get::<Option<f32>>(intern!(py, "softmax_scale"), "a number or None")?)
+            .causal(fields.get(intern!(py, "causal"), "a bool")?)
+            .window(bound(intern!(py, "window_left"))?, bound(intern!(py, "window_right"))?)
+            .softcap(fields.get::<f32>(intern!(py, "softcap"), "a number, or 0 for none")?)
+            .softmax(fields.choice(intern!(py, "softmax"), &modes)?)
+            .arch(
+                fields
+                    .choice(intern!(py, "arch"), &[("auto", Arch::Auto), ("sm80", Arch::Sm80), ("sm90", Arch::Sm90)])?,
+            );
         Ok(Self { dropout_p, options })
     }
 }
@@ -51,33 +59,41 @@ impl<'py> FromPyObject<'_, 'py> for Serving {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let fields = Fields(&*object.cast()?);
-        let splits = match fields.get::<i64>(1, "num_splits", "an integer")? {
+        let (fields, py) = (Fields(&object), object.py());
+        let splits = match fields.get::<i64>(intern!(py, "num_splits"), "an integer")? {
             0 => None,
             splits @ 1..=128 => Some(splits as usize),
             splits => return Err(invalid("num_splits", splits, "1 to 128, or 0 to choose")),
         };
         Ok(Self {
-            is_interleaved: fields.get(0, "rotary_interleaved", "a bool")?,
+            is_interleaved: fields.get(intern!(py, "rotary_interleaved"), "a bool")?,
             splits,
-            batch_invariant: fields.get(2, "batch_invariant", "a bool")?,
-            max_seqlen_q: fields.get(3, "max_seqlen_q", "an integer from 0 up, or None")?,
+            batch_invariant: fields.get(intern!(py, "batch_invariant"), "a bool")?,
+            max_seqlen_q: fields.get(intern!(py, "max_seqlen_q"), "an integer from 0 up, or None")?,
         })
     }
 }
 
-struct Fields<'a, 'py>(&'a Bound<'py, PyTuple>);
+struct Fields<'a, 'py>(&'a Bound<'py, PyAny>);
 
 impl<'py> Fields<'_, 'py> {
-    fn get<T: FromPyObjectOwned<'py>>(&self, index: usize, name: &str, accepted: &str) -> PyResult<T> {
-        let item = self.0.get_borrowed_item(index)?;
-        item.extract().map_err(|_| PyTypeError::new_err(format!("{name} is {:?}; expected {accepted}", &*item)))
+    fn get<T: FromPyObjectOwned<'py>>(&self, field: &Bound<'py, PyString>, accepted: &str) -> PyResult<T> {
+        self.named(field, field, accepted)
     }
 
-    fn choice<T: Copy>(&self, index: usize, name: &str, choices: &[(&str, T)]) -> PyResult<T> {
-        let given: PyBackedStr = self.get(index, name, "a string")?;
+    /// For a field that the user knows by another name.
+    fn named<T>(&self, field: &Bound<'py, PyString>, name: impl Display, accepted: &str) -> PyResult<T>
+    where
+        T: FromPyObjectOwned<'py>,
+    {
+        let item = self.0.getattr(field)?;
+        item.extract().map_err(|_| PyTypeError::new_err(format!("{name} is {item:?}; expected {accepted}")))
+    }
+
+    fn choice<T: Copy>(&self, field: &Bound<'py, PyString>, choices: &[(&str, T)]) -> PyResult<T> {
+        let given: PyBackedStr = self.get(field, "a string")?;
         choices.iter().find(|(text, _)| **text == *given).map(|&(_, choice)| choice).ok_or_else(|| {
-            invalid(name, &*given, &choices.iter().map(|&(text, _)| text).collect::<Vec<_>>().join(", "))
+            invalid(field, &*given, &choices.iter().map(|&(text, _)| text).collect::<Vec<_>>().join(", "))
         })
     }
 }

@@ -3,7 +3,10 @@
 use ferroflash::Error;
 use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use std::fmt::{Debug, Display};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+
+pyo3::create_exception!(ferroflash._native, OverlapError, PyValueError, "The output may share memory with an input.");
 
 /// Runs library code. A panic becomes a `RuntimeError`, which unlike PyO3's own exception is an `Exception`.
 pub fn guarded<T>(work: impl FnOnce() -> ferroflash::Result<T>) -> PyResult<T> {
@@ -25,6 +28,6 @@ pub fn exception(error: Error) -> PyErr {
     }
 }
 
-pub fn invalid(argument: &str, value: impl std::fmt::Debug, accepted: &str) -> PyErr {
+pub fn invalid(argument: impl Display, value: impl Debug, accepted: &str) -> PyErr {
     PyValueError::new_err(format!("{argument} is {value:?}; expected {accepted}"))
 }

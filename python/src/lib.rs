@@ -1,37 +1,49 @@
-//! `ferroflash._native`: the raw interface, over plain numbers and tuples. It knows nothing of PyTorch.
+//! `ferroflash._native`: the raw interface, over Python's objects. It never links PyTorch.
 //!
 //! The module is private to the Python package, which vouches for every address and stream that it passes.
 
 mod arguments;
 mod error;
+mod reader;
 mod tensors;
 
 use arguments::{Serving, Settings};
-use error::guarded;
+use error::{OverlapError, guarded};
 use ferroflash::raw::{self, Backward, Forward, Stream, Workspace};
 use pyo3::prelude::*;
-use tensors::Tensors;
+use pyo3::types::PyDict;
+use reader::Reader;
 
 /// One GPU, or the emulator. Its methods check and plan a call, and touch no memory.
 #[pyclass(frozen, module = "ferroflash._native")]
-struct Engine(raw::Engine);
+struct Engine {
+    engine: raw::Engine,
+    reader: Reader,
+}
+
+type Named<'py> = Bound<'py, PyDict>;
 
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(ordinal: Option<u32>) -> PyResult<Self> {
-        guarded(|| ordinal.map_or_else(|| Ok(raw::Engine::emulator()), raw::Engine::cuda)).map(Self)
+    fn new(ordinal: Option<u32>, device: Py<PyAny>, types: &Named) -> PyResult<Self> {
+        let engine = guarded(|| ordinal.map_or_else(|| Ok(raw::Engine::emulator()), raw::Engine::cuda))?;
+        Ok(Self { engine, reader: Reader::new(device, types)? })
     }
 
-    fn forward(&self, tensors: Tensors, settings: Settings) -> PyResult<Call> {
+    fn forward(&self, tensors: &Named, settings: Settings, heads_first: bool) -> PyResult<Call> {
+        let tensors = self.reader.read(tensors, heads_first)?;
+        tensors.expect_output_apart()?;
         self.plan(Pass::Forward(tensors.forward(&settings)?))
     }
 
-    fn backward(&self, tensors: Tensors, settings: Settings, partial: bool) -> PyResult<Call> {
-        self.plan(Pass::Backward(tensors.backward(&settings)?.partial(partial)))
+    fn backward(&self, tensors: &Named, settings: Settings, heads_first: bool, partial: bool) -> PyResult<Call> {
+        self.plan(Pass::Backward(self.reader.read(tensors, heads_first)?.backward(&settings)?.partial(partial)))
     }
 
-    fn cached(&self, tensors: Tensors, settings: Settings, serving: Serving) -> PyResult<Call> {
+    fn cached(&self, tensors: &Named, settings: Settings, serving: Serving) -> PyResult<Call> {
+        let tensors = self.reader.read(tensors, false)?;
+        tensors.expect_output_apart()?;
         self.plan(Pass::Forward(tensors.cached(&settings, &serving)?))
     }
 }
@@ -39,10 +51,10 @@ impl Engine {
 impl Engine {
     fn plan(&self, pass: Pass) -> PyResult<Call> {
         let workspace_bytes = guarded(|| match &pass {
-            Pass::Forward(call) => self.0.workspace_bytes(call),
-            Pass::Backward(call) => Ok(self.0.plan_backward(call)?.workspace_bytes()),
+            Pass::Forward(call) => self.engine.workspace_bytes(call),
+            Pass::Backward(call) => Ok(self.engine.plan_backward(call)?.workspace_bytes()),
         })?;
-        Ok(Call { engine: self.0.clone(), pass, workspace_bytes })
+        Ok(Call { engine: self.engine.clone(), pass, workspace_bytes })
     }
 }
 
@@ -63,11 +75,20 @@ struct Call {
 
 #[pymethods]
 impl Call {
+    /// The names of the main kernels.
+    fn kernels(&self) -> PyResult<Vec<&'static str>> {
+        guarded(|| match &self.pass {
+            Pass::Forward(call) => Ok(vec![self.engine.plan(call)?.kernel()]),
+            Pass::Backward(call) => Ok(self.engine.plan_backward(call)?.kernels().collect()),
+        })
+    }
+
     /// Queues the call, or on the emulator runs it. Other Python threads go on meanwhile.
     fn launch(&self, py: Python<'_>, workspace: u64, stream: usize) -> PyResult<()> {
         let (workspace, stream) = (Workspace::new(workspace, self.workspace_bytes), Stream::from_raw(stream as _));
         // SAFETY: the package describes live tensors of the engine's device, and passes that device's current stream.
-        // It has just allocated the outputs and the workspace, and PyTorch reuses memory in the order of the stream.
+        // It has just allocated the workspace and the outputs, but for an `out` that was checked to lie apart, and
+        // PyTorch reuses memory in the order of the stream.
         let launch = || unsafe {
             match &self.pass {
                 Pass::Forward(call) => self.engine.forward(call, workspace, stream),
@@ -82,5 +103,6 @@ impl Call {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Engine>()?;
     module.add_class::<Call>()?;
+    module.add("OverlapError", module.py().get_type::<OverlapError>())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

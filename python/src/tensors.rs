@@ -1,49 +1,14 @@
 //! A call's tensors, by the names that the Python interface gives them.
 
 use crate::arguments::{Serving, Settings};
-use crate::error::{exception, invalid};
+use crate::error::{OverlapError, exception};
 use ferroflash::raw::{Backward, Forward, View};
-use ferroflash::{Cache, DType, Rotary};
+use ferroflash::{Cache, Rotary};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyList, PyTuple};
 
-/// Arrives as a list of (name, address, type, shape, strides).
-pub struct Tensors(Vec<(PyBackedStr, View)>);
-
-impl<'py> FromPyObject<'_, 'py> for Tensors {
-    type Error = PyErr;
-
-    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        object.cast::<PyList>()?.iter().map(|tensor| named_view(&tensor)).collect::<PyResult<_>>().map(Self)
-    }
-}
-
-fn named_view(tensor: &Bound<'_, PyAny>) -> PyResult<(PyBackedStr, View)> {
-    type Axes<'py> = Bound<'py, PyTuple>;
-    let (name, address, dtype, extents, steps): (PyBackedStr, u64, PyBackedStr, Axes, Axes) = tensor.extract()?;
-    let dtype = match &*dtype {
-        "f16" => DType::F16,
-        "bf16" => DType::Bf16,
-        "e4m3" => DType::E4m3,
-        "f32" => DType::F32,
-        "i32" => DType::I32,
-        "i64" => DType::I64,
-        other => {
-            return Err(PyTypeError::new_err(format!("the type of {name} is {other}; expected f16, bf16 or e4m3")));
-        }
-    };
-    let (rank, mut shape, mut strides) = (extents.len(), [0; 4], [0; 4]);
-    if rank > shape.len() {
-        return Err(invalid(&format!("the shape of {name}"), extents, "at most four axes"));
-    }
-    for axis in 0..rank {
-        shape[axis] = extents.get_borrowed_item(axis)?.extract()?;
-        strides[axis] = steps.get_borrowed_item(axis)?.extract()?;
-    }
-    Ok((name, View::new(address, dtype, &shape[..rank], &strides[..rank]).map_err(exception)?))
-}
+pub struct Tensors(pub Vec<(PyBackedStr, View)>);
 
 impl Tensors {
     pub fn forward(&self, settings: &Settings) -> PyResult<Forward> {
@@ -86,6 +51,17 @@ impl Tensors {
         let Serving { splits, batch_invariant, max_seqlen_q, .. } = *serving;
         let options = settings.options.splits(splits).batch_invariant(batch_invariant).max_seqlen_q(max_seqlen_q);
         Ok(call.cache(cache).rotary(rotary).options(options))
+    }
+
+    /// A caller may give any tensor for the output. Views that are interleaved without meeting count too.
+    pub fn expect_output_apart(&self) -> PyResult<()> {
+        let span = |view: &View| view.address()..view.address() + view.span_bytes();
+        let out = span(&self.need("out")?);
+        let meets = |view: &View| span(view).start.max(out.start) < span(view).end.min(out.end);
+        match self.0.iter().find(|(name, view)| meets(view) && **name != *"out") {
+            Some((name, _)) => Err(OverlapError::new_err(format!("out overlaps {name}"))),
+            None => Ok(()),
+        }
     }
 
     fn attention(&self, [k, v]: [&str; 2]) -> PyResult<Forward> {

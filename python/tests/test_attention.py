@@ -7,6 +7,7 @@ import torch
 
 import ferroflash
 from ferroflash import _ops, flash_attn_func, flash_attn_varlen_func
+from ferroflash._arguments import Settings
 from reference import (
     assert_equal,
     attention,
@@ -155,10 +156,12 @@ def test_return_attn_probs(device):
 
 def test_partial_backward_passes_add_up(device):
     (q, k, v), dout = qkv(device, dtype=torch.float16), randn(device, 2, 19, 4, 32, dtype=torch.float16)
-    out, lse = _ops.forward(q, k, v)
-    dq, dk, dv, dsinks = _ops.backward(dout, q, k, v, out, lse)
-    halves = [_ops.backward(dout, q, k[:, s], v[:, s], out, lse, partial=True) for s in (slice(20), slice(20, None))]
-    (dq0, dk0, dv0, _), (dq1, dk1, dv1, _) = halves
+    out, lse = flash_attn_func(q, k, v, return_lse=True)
+
+    def backward(keys, partial):
+        tensors = {"q": q, "k": k[:, keys], "v": v[:, keys], "out": out, "lse": lse, "dout": dout}
+        return _ops.backward(tensors, Settings(), partial)
+
+    (dq0, dk0, dv0), (dq1, dk1, dv1) = backward(slice(20), True), backward(slice(20, None), True)
     joined = dq0 + dq1, torch.cat([dk0, dk1], 1), torch.cat([dv0, dv1], 1)
-    torch.testing.assert_close(joined, (dq, dk, dv), atol=3e-3, rtol=2e-3)
-    assert dsinks is None
+    torch.testing.assert_close(joined, backward(slice(None), False), atol=3e-3, rtol=2e-3)

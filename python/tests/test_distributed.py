@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ferroflash import flash_attn_func
+from ferroflash._arguments import Settings
 from ferroflash.distributed import _attention, _zigzag, gather, ring_attention, shard
 
 LENGTH = 40
@@ -103,7 +104,7 @@ def test_three_ranks_on_one_device(device):
 
     def run(rank):
         q, k, v, dout, dlse = (x[:, rows[rank]] for x in inputs)
-        call = ThreadRing(rank, queues), True, {}
+        call = ThreadRing(rank, queues), Settings(causal=True)
         out, lse = _attention.forward(q, k, v, *call)
         return [out, lse.mT, *_attention.backward(dout, dlse.mT, [q, k, v, out, lse], *call)]
 

@@ -1,16 +1,22 @@
 """The signatures, bad input, and the emulator's manners."""
 
 import inspect
+import logging
+import re
+import subprocess
+import sys
 import threading
 import time
 import warnings
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import ferroflash
 from ferroflash import _engines, flash_attn_func, flash_attn_with_kvcache
-from reference import ints, qkv, randn
+from reference import assert_equal, ints, qkv, randn
 
 TAIL = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None, "
@@ -79,6 +85,11 @@ def test_bad_input(device):
         ({"softcap": -1.0}, ValueError, "softcap is -1"),
         ({"window_size": 3}, TypeError, "window_size is 3"),
         ({"window_size": (1.5, 0)}, TypeError, "window_size is 1.5"),
+        ({"window_size": torch.tensor([1.0, 0.0])}, TypeError, r"window_size is tensor\(1.\)"),
+        ({"window_size": torch.tensor(3)}, TypeError, r"window_size is tensor\(3\)"),
+        ({"window_size": [1, 2, 3]}, TypeError, r"window_size is \[1, 2, 3\]"),
+        ({"window_size": {1, 2}}, TypeError, "window_size is {1, 2}"),
+        ({"softmax_scale": slopes}, TypeError, r"softmax_scale is a tensor of shape \[4\]"),
         ({"softmax": "fast"}, ValueError, 'softmax is "fast"; expected auto, vector'),
         ({"arch": "sm70"}, ValueError, 'arch is "sm70"'),
         ({"sinks": slopes[:3]}, ValueError, "shape of sinks"),
@@ -120,9 +131,63 @@ def test_bad_cache_input(device):
     assert_refused(flash_attn_with_kvcache, {"q": q, "k_cache": k, "v_cache": v, "cache_seqlens": 3}, cases)
 
 
+WINDOWS = {
+    "list": lambda _: [5, 1],
+    "size": lambda _: torch.Size([5, 1]),
+    "range": lambda _: range(5, 0, -4),
+    "array": lambda _: np.array([5, 1]),
+    "tensor": lambda _: torch.tensor([5, 1]),
+    "tensor on the device": lambda device: ints(device, [5, 1]),
+    "scalars": lambda _: (np.int32(5), torch.tensor(1)),
+}
+
+
+@pytest.mark.parametrize("window", WINDOWS.values(), ids=WINDOWS)
+@pytest.mark.parametrize("function", [flash_attn_func, flash_attn_with_kvcache])
+def test_forms_of_a_window(device, function, window):
+    inputs = qkv(device)
+    expected = function(*inputs, window_size=(5, 1))
+    assert_equal(function(*inputs, window_size=window(device)), expected)
+    with torch.overrides.BaseTorchFunctionMode():  # Through the operator.
+        assert_equal(function(*inputs, window_size=window(device)), expected)
+
+
+@pytest.mark.parametrize("form", [np.array, torch.tensor, lambda x: np.array(x)[()]], ids=["array", "tensor", "scalar"])
+def test_forms_of_a_number(device, form):
+    inputs, scalars = qkv(device), {"softmax_scale": 0.25, "softcap": 2, "causal": True}
+    for function, own in [
+        (flash_attn_func, {"dropout_p": 0}),
+        (flash_attn_with_kvcache, {"cache_seqlens": 30, "num_splits": 2, "max_seqlen_q": 19}),
+    ]:
+        converted = {name: form(value) for name, value in (scalars | own).items()}
+        assert_equal(function(*inputs, **converted), function(*inputs, **scalars, **own))
+
+
+def test_the_log_names_the_kernels_and_the_copies(device, caplog):
+    q, k, v = qkv(device)
+    with caplog.at_level(logging.DEBUG, "ferroflash"):
+        flash_attn_func(q.requires_grad_(), k, v, sinks=randn(device, 4)).sum().backward()
+    forward, backward = [message for message in caplog.messages if message.startswith("sm")]
+    assert re.match(rf"sm\d0_bf16_d64\w* on {q.device}: q \[2, 19, 4, 32\]", forward)
+    assert re.match(r"sm\d0_bf16_d64_dq, sm\d0_bf16_d64_dkv on", backward)
+    assert caplog.messages[0].startswith("trying copies, since the type of sinks is bf16")
+
+
+def test_an_old_pytorch_is_named():
+    program = "import sys, types; sys.modules['torch'] = types.SimpleNamespace(__version__='2.6.0'); import ferroflash"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert "ImportError: the version of torch is 2.6.0; Ferroflash needs 2.7 or later" in result.stderr
+
+
+def test_one_module_has_pytorchs_private_names():
+    sources = Path(ferroflash.__file__).parent.rglob("*.py")
+    private = re.compile(r"\btorch(\.\w+)*(\.| import )_(?!_)")
+    assert [source.name for source in sources if private.search(source.read_text())] == ["_compat.py"]
+
+
 def test_a_missing_gpu_is_a_runtime_error():
     with pytest.raises(RuntimeError, match=r"no usable NVIDIA driver|no CUDA device 4096"):
-        _engines.Engine(4096)
+        _engines.Engine(4096, torch.device("cpu"), {})
 
 
 def test_the_emulator_warns_once(monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ferroflash import flash_attn_varlen_func, flash_attn_with_kvcache
-from reference import assert_equal, attention, check, ints, packed_attention, qkv, randn
+from reference import assert_equal, attention, check, compiled, ints, packed_attention, qkv, randn
 
 
 def over_spans(spans, **options):
@@ -93,19 +93,37 @@ def test_appending(device, interleaved):
     check(lambda *_: out, over_spans([(0, 0, 23), (1, 0, 3)], causal=True), [expected_q, k_cache, v_cache], False)
 
 
-def test_new_tokens_are_copied_but_a_cache_is_not(device):
+def test_new_tokens_are_copied(device):
     (q, k_cache, v_cache), new = qkv(device, queries=1), randn(device, 2, 1, 2, 64)[..., ::2]
     with torch.inference_mode():
         caches = k_cache.clone(), v_cache.clone()
         flash_attn_with_kvcache(q, *caches, new, new, cache_seqlens=5)
     assert_equal([cache[:, 5:6] for cache in caches], [new, new])
 
-    strided = randn(device, 2, 37, 2, 64)[..., ::2]
-    with pytest.raises(ValueError, match="dim stride of k_cache is 2"):
-        flash_attn_with_kvcache(q, strided, v_cache, new, new, cache_seqlens=5)
-    q, k_cache, v_cache, new = (tensor[..., :20] for tensor in (q, k_cache, v_cache, new))
-    with pytest.raises(ValueError, match="multiple"):
-        flash_attn_with_kvcache(q, k_cache, v_cache, new, new, cache_seqlens=5)
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("dim", "step"), [(59, 1), (32, 2)], ids=["dim 59", "strided"])
+def test_appending_to_a_cache_that_needs_a_copy(device, dim, step, wrap):
+    (q, k, v), lengths = qkv(device, queries=3, keys=3, dim=dim), ints(device, [20, 0])
+    storage, angles = randn(device, 2, 2, 37, 2, dim * step), 6 * torch.rand(37, 16)
+    cos, sin, expected = angles.cos().to(q), angles.sin().to(q), storage.clone()
+    for row, start in enumerate([20, 0]):
+        expected[:, row, start : start + 3, :, ::step] = torch.stack([rotated(k, cos, sin, lengths, True), v])[:, row]
+
+    def step_once(q, storage):
+        caches = storage[0, ..., ::step], storage[1, ..., ::step]
+        return flash_attn_with_kvcache(q, *caches, k, v, cos, sin, lengths, causal=True)
+
+    out = wrap(step_once)(q, storage)
+    torch.testing.assert_close(storage, expected, atol=1e-6, rtol=2**-7)
+    inputs = [rotated(q, cos, sin, lengths, True), *storage[..., ::step]]
+    check(lambda *_: out, over_spans([(0, 0, 23), (1, 0, 3)], causal=True), inputs, False)
+
+
+def test_padding_does_not_make_room_for_rotary_tables(device):
+    (q, *caches), (_, k, v), table = qkv(device, dim=59), qkv(device, keys=1, dim=59), randn(device, 37, 32)
+    with pytest.raises(ValueError, match=r"rotary_cos is \[37, 32\]; expected positions, then at most 29"):
+        flash_attn_with_kvcache(q, *caches, k, v, table, table, 5)
 
 
 def test_a_gradient_is_refused(device):

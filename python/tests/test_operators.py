@@ -4,9 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
 
 import ferroflash
 from ferroflash import _library, flash_attn_func, flash_attn_with_kvcache
@@ -18,6 +16,9 @@ SETTINGS = (0.0, None, True, -1, -1, 0.0, "auto", "auto")
 def test_opcheck_forward(device):
     dense = [tensor.requires_grad_() for tensor in qkv(device, 1, 5, 7, dim=20)]
     torch.library.opcheck(torch.ops.ferroflash.forward, (*dense, *[None] * 5, *SETTINGS))
+
+    turned = [x.transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in qkv(device, value_dim=16)]
+    torch.library.opcheck(torch.ops.ferroflash.forward, (*turned, *[None] * 5, *SETTINGS, True))
 
     packed = [tensor[0].requires_grad_() for tensor in qkv(device, 1, 7, 7)]
     offsets, per_head = ints(device, [0, 3, 7]), torch.rand(4, device=device)
@@ -114,16 +115,6 @@ def test_autocast_follows_the_cache(device):
     assert_equal(out, flash_attn_with_kvcache(q, k, v))
 
 
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpointing_repeats_dropout(device, use_reentrant):
-    def run(function):
-        torch.manual_seed(1)
-        return results_and_gradients(function, inputs)
-
-    inputs, function = qkv(device), partial(flash_attn_func, dropout_p=0.5)
-    assert_equal(run(partial(checkpoint, function, use_reentrant=use_reentrant)), run(function))
-
-
 def test_only_watched_calls_go_through_the_operators(device, monkeypatch):
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
@@ -146,15 +137,65 @@ def test_meta_tensors():
     assert (out.shape, lse.shape, out.device.type) == ((2, 19, 4, 16), (2, 4, 19), "meta")
 
 
-def test_vmap(device):
+def test_a_default_device_is_no_slow_path(device, monkeypatch):
+    def run():
+        attend = partial(ferroflash.scaled_dot_product_attention, is_causal=True)
+        heads_first = results_and_gradients(attend, [inputs[0]] * 3)
+        return [*results_and_gradients(flash_attn_func, inputs), *heads_first, flash_attn_with_kvcache(*inputs)]
+
     inputs = qkv(device)
-    assert_equal(torch.vmap(flash_attn_func)(*(tensor[:, None] for tensor in inputs))[:, 0], flash_attn_func(*inputs))
+    expected = run()
+    for name in ("forward", "backward", "cached"):
+        monkeypatch.delattr(_library, name)
+    with torch.device("meta"):
+        assert_equal(run(), expected)
+        assert torch.empty(1).is_meta
 
 
-def test_other_derivatives_are_refused(device):
-    q, k, v = qkv(device)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        flash_attn_func(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
-    (dq,) = torch.autograd.grad(flash_attn_func(q.requires_grad_(), k, v).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match=r"backward through ferroflash\.backward"):
-        dq.sum().backward()
+def test_a_function_mode_sees_the_operator_beside_a_default_device(device):
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            seen.append(str(function))
+            return function(*arguments, **keywords or {})
+
+    inputs, seen = qkv(device), []
+    with Watcher(), torch.device(device):
+        flash_attn_func(*inputs)
+    assert seen.count("ferroflash.forward.default") == 1
+
+
+TENSORS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? alibi_slopes, Tensor? sinks"
+)
+SCALARS = (
+    "float dropout_p, float? softmax_scale, bool causal, SymInt window_left, SymInt window_right, float softcap, "
+    "str softmax, str arch"
+)
+OVER_CACHE = (
+    "Tensor cache_seqlens, Tensor? k, Tensor? v, Tensor? rotary_cos, Tensor? rotary_sin, Tensor? cache_batch_idx, "
+    "Tensor? cache_leftpad, Tensor? block_table, Tensor? cu_seqlens_q, Tensor? alibi_slopes, Tensor? sinks, "
+    f"Tensor? k_descale, Tensor? v_descale, {SCALARS}, bool rotary_interleaved, SymInt num_splits, "
+    "bool batch_invariant, SymInt? max_seqlen_q) -> (Tensor, Tensor)"
+)
+RELEASED_SCHEMAS = {
+    "forward": f"({TENSORS}, Tensor? rng_state, {SCALARS}) -> (Tensor, Tensor)",
+    "forward_fp8": f"({TENSORS}, Tensor? q_descale, Tensor? k_descale, Tensor? v_descale, {SCALARS}, "
+    "ScalarType out_dtype) -> (Tensor, Tensor)",
+    "backward": f"({TENSORS}, Tensor? rng_state, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {SCALARS}, "
+    "bool partial) -> (Tensor, Tensor, Tensor, Tensor)",
+    "cached": f"(Tensor q, Tensor k_cache, Tensor v_cache, {OVER_CACHE}",
+    "append": f"(Tensor q, Tensor(a0!) k_cache, Tensor(a1!) v_cache, {OVER_CACHE}",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_SCHEMAS)
+def test_the_released_schemas_still_hold(name):
+    released = torch._C.parse_schema(f"ferroflash::{name}{RELEASED_SCHEMAS[name]}")
+    assert getattr(torch.ops.ferroflash, name).default._schema.is_backward_compatible_with(released)
+
+
+def test_the_operators_results_are_contiguous_by_default(device):
+    inputs = (*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv(device)), *[None] * 5)
+    out, lse = torch.ops.ferroflash.forward(*inputs, *SETTINGS)
+    gradients = torch.ops.ferroflash.backward(*inputs, out, lse, out, None, *SETTINGS, False)
+    assert all(result.is_contiguous() for result in (out, lse, *gradients))

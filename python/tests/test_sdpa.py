@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ferroflash import scaled_dot_product_attention
-from reference import check, exact, randn
+from reference import assert_equal, check, compiled, exact, randn
 
 
 def pytorchs(query, key, value, rounded, **options):
@@ -39,6 +39,30 @@ CASES = {
 def test_matches_pytorch(device, queries, keys, options):
     inputs = [randn(device, *queries, 32), randn(device, *keys, 32), randn(device, *keys, 24)]
     check(partial(scaled_dot_product_attention, **options), partial(pytorchs, **options), inputs)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)], ids=["heads", "length", "length first"])
+@pytest.mark.parametrize("dims", [(32, 32), (32, 16), (20, 20)], ids=str)
+def test_results_have_the_layout_of_their_inputs(device, dims, order, wrap):
+    def laid_out(x):
+        return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=device).copy_(x)
+
+    def run(function, tensors):
+        out = function(*[x.requires_grad_() for x in tensors])
+        return [out.detach(), *torch.autograd.grad(out, tensors, dout)]
+
+    inputs = [randn(device, 2, 3, 9, dims[0]), randn(device, 2, 3, 21, dims[0]), randn(device, 2, 3, 21, dims[1])]
+    dout = randn(device, 2, 3, 9, dims[1])
+    results = run(wrap(scaled_dot_product_attention), [laid_out(x) for x in inputs])
+    assert [x.stride() for x in results] == [laid_out(x).stride() for x in results]
+    assert_equal(results, run(scaled_dot_product_attention, inputs))
+
+
+@pytest.mark.parametrize("outer", [(), (3,), (2, 3), (2, 2, 3)], ids=str)
+def test_contiguous_inputs_give_a_contiguous_output(device, outer):
+    query, key = randn(device, *outer, 9, 32), randn(device, *outer, 21, 32)
+    assert scaled_dot_product_attention(query, key, key, is_causal=True).is_contiguous()
 
 
 def test_dropout(device):

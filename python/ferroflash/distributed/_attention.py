@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import _ops
-from .._engines import E4M3
+from .._arguments import E4M3, Settings, given, require_tensors, settle
 from ._ring import Ring
 from ._zigzag import visible
 
@@ -30,7 +30,7 @@ def ring_attention(
     The tensors are (batch, local length, heads, dim), and every rank of `group` must call with the same shapes and
     options. With `causal` they must be the parts that `shard` gives.
     """
-    _ops.require_tensors(q=q, k=k, v=v)
+    require_tensors(q=q, k=k, v=v)
     for name, x in {"q": q, "k": k, "v": v}.items():
         if x.dtype is E4M3:
             raise TypeError(f"the type of {name} is {E4M3}; expected f16 or bf16")
@@ -40,8 +40,8 @@ def ring_attention(
         raise ValueError(f"q and k have lengths {q.shape[1]} and {k.shape[1]}; with causal, expected one even length")
     if torch.is_autocast_enabled(q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    options = {"softmax_scale": softmax_scale, "softcap": softcap}
-    out, lse = _RingAttention.apply(q, k, v, Ring(group), causal, options)
+    settings = settle(0.0, softmax_scale, causal, (-1, -1), softcap, "auto", "auto")
+    out, lse = _RingAttention.apply(q, k, v, Ring(group), settings)
     return (out, lse) if return_lse else out
 
 
@@ -66,10 +66,10 @@ def _merge(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
     lse.copy_(torch.logaddexp(lse, part_lse))
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, ring: Ring, causal: bool, options: dict[str, Any]) -> list[Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, ring: Ring, settings: Settings) -> list[Tensor]:
     merged: list[Tensor] = []
-    for rows, _, keys, values, masked in _visits(ring, k, v, causal):
-        part, part_lse = _ops.forward(q[:, rows], keys, values, causal=masked, **options)
+    for rows, _, keys, values, masked in _visits(ring, k, v, settings.causal):
+        part, part_lse = _ops.attend({"q": q[:, rows], "k": keys, "v": values}, settings._replace(causal=masked), True)
         if merged:
             _merge(merged[0][:, rows], merged[1][..., rows], part, part_lse)
         else:
@@ -77,20 +77,18 @@ def forward(q: Tensor, k: Tensor, v: Tensor, ring: Ring, causal: bool, options: 
     return [merged[0].to(q.dtype), merged[1]]
 
 
-def backward(
-    dout: Tensor, dlse: Tensor | None, saved: list[Tensor], ring: Ring, causal: bool, options: dict[str, Any]
-) -> list[Tensor]:
+def backward(dout: Tensor, dlse: Tensor | None, saved: list[Tensor], ring: Ring, settings: Settings) -> list[Tensor]:
     """The f32 sums of dk and dv follow their keys one step behind, and a last step brings them home."""
     q, k, v, out, lse = saved
     dq, *sums = (torch.zeros(x.shape, dtype=torch.float32, device=x.device) for x in (q, k, v))
     arrival = None
-    for rows, columns, keys, values, masked in _visits(ring, k, v, causal):
-        tensors = dout[:, rows], q[:, rows], keys, values, out[:, rows], lse[..., rows].contiguous()
-        dlse_rows = None if dlse is None else dlse[..., rows].contiguous()
-        parts = _ops.backward(*tensors, dlse=dlse_rows, partial=ring.size > 1, causal=masked, **options)
+    for rows, columns, keys, values, masked in _visits(ring, k, v, settings.causal):
+        tensors = given(q=q[:, rows], k=keys, v=values, out=out[:, rows], dout=dout[:, rows])
+        tensors |= {name: x[..., rows].contiguous() for name, x in given(lse=lse, dlse=dlse).items()}
+        parts = _ops.backward(tensors, settings._replace(causal=masked), partial=ring.size > 1)
         dq[:, rows].add_(parts[0])
         sums = arrival() if arrival else sums
-        for total, part in zip(sums, parts[1:3], strict=True):
+        for total, part in zip(sums, parts[1:], strict=True):
             total[:, columns].add_(part)
         arrival = ring.send(sums)
     return [x.to(q.dtype) for x in (dq, *(arrival() if arrival else sums))]
@@ -98,14 +96,12 @@ def backward(
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, causal: bool, options: dict[str, Any]
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring, settings: Settings) -> tuple[Tensor, Tensor]:
         # A backward pass over a part of the keys cannot correct an LSE that comes from a rounded P.
-        exact = {"softmax": "vector"} if ring.size > 1 and any(ctx.needs_input_grad) else {}
-        out, lse = forward(q, k, v, ring, causal, options | exact)
+        is_exact = ring.size > 1 and any(ctx.needs_input_grad)
+        out, lse = forward(q, k, v, ring, settings._replace(softmax="vector") if is_exact else settings)
         ctx.save_for_backward(q, k, v, out, lse)
-        ctx.call = ring, causal, options
+        ctx.call = ring, settings
         ctx.set_materialize_grads(False)
         return out, lse
 
@@ -114,4 +110,4 @@ class _RingAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = list(ctx.saved_tensors)
         dout = torch.zeros_like(saved[3]) if dout is None else dout
-        return *backward(dout, dlse, saved, *ctx.call), None, None, None
+        return *backward(dout, dlse, saved, *ctx.call), None, None

@@ -1,0 +1,96 @@
+"""A call's arguments, in the form in which the public functions hand them on."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from . import _compat
+
+# A call's tensors by name. Those that it does not have are left out.
+Tensors: TypeAlias = dict[str, Tensor]
+# Two integers in anything that can be indexed, such as a list, an array or a tensor.
+Window: TypeAlias = Sequence[int] | Tensor
+
+E4M3 = torch.float8_e4m3fn
+DESCALES = ("q_descale", "k_descale", "v_descale")
+
+
+class Settings(NamedTuple):
+    """The scalars of every call. The operators' schemas and the native module go by these fields."""
+
+    dropout_p: float = 0.0
+    softmax_scale: float | None = None
+    causal: bool = False
+    window_left: int = -1
+    window_right: int = -1
+    softcap: float = 0.0
+    softmax: str = "auto"
+    arch: str = "auto"
+
+
+class Serving(NamedTuple):
+    """The further scalars of a call over a cache."""
+
+    rotary_interleaved: bool = False
+    num_splits: int = 0
+    batch_invariant: bool = False
+    max_seqlen_q: int | None = None
+
+
+def settle(
+    dropout_p: float, scale: float | None, causal: bool, window: Window, softcap: float, softmax: str, arch: str
+) -> Settings:
+    """Takes the scalars in any of the forms that FlashAttention-2 takes. The native module checks their values."""
+    if type(dropout_p) is not float or type(softcap) is not float:
+        dropout_p, softcap = number("dropout_p", dropout_p), number("softcap", softcap)
+    if scale is not None and type(scale) is not float:
+        scale = number("softmax_scale", scale)
+    if type(window) is not tuple or len(window) != 2 or type(window[0]) is not int or type(window[1]) is not int:
+        window = _bounds(window)
+    return Settings(dropout_p, scale, bool(causal), window[0], window[1], softcap, softmax, arch)
+
+
+def number(name: str, value: Any) -> Any:
+    """A tensor's one number. Anything else stays as it is."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.numel() != 1:
+        raise TypeError(f"{name} is a tensor of shape {list(value.shape)}; expected a number")
+    if _compat.may_be_differentiated(value):
+        hint = "; to learn a scale, multiply the queries by it" if name.endswith("scale") else ""
+        raise ValueError(f"{name} is a tensor whose derivative would be lost; expected a float{hint}")
+    return float(value.detach())
+
+
+def integer(name: str, value: Any, accepted: str) -> Any:
+    """Takes NumPy's integers and integer tensors of one element too."""
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected {accepted}") from None
+
+
+def _bounds(window: Any) -> tuple[int, int]:
+    try:
+        bounds = (window[0], window[1]) if len(window) == 2 else None
+    except (TypeError, LookupError):
+        bounds = None
+    if bounds is None:
+        raise TypeError(f"window_size is {window!r}; expected two integers, left and right")
+    left, right = [integer("a bound of window_size", bound, "an integer, or -1 for none") for bound in bounds]
+    return left, right
+
+
+def given(**tensors: Tensor | None) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def require_tensors(**tensors: object) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is of type {type(tensor).__name__}; expected a tensor")

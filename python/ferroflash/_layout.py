@@ -1,0 +1,77 @@
+"""The shapes and strides of a call's results."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._arguments import Tensors, require_tensors
+
+
+class Layout(NamedTuple):
+    # Whether the results' axes lie in memory in the order of their inputs'. Otherwise the results are contiguous.
+    is_kept: bool
+    # Whether the axes are (batch, heads, length, dim), as PyTorch has them.
+    heads_first: bool
+
+
+CONTIGUOUS = Layout(is_kept=False, heads_first=False)
+KEPT = Layout(is_kept=True, heads_first=False)
+HEADS_FIRST = Layout(is_kept=True, heads_first=True)
+
+
+def empty_out(q: Tensor, v: Tensor, layout: Layout, dtype: torch.dtype | None = None) -> Tensor:
+    shape = out_shape(q, v)
+    if layout.is_kept:
+        return _in_order_of(q, shape)
+    # PyTorch parses separate extents faster than a tuple, and no keyword faster than None.
+    return q.new_empty(*shape) if dtype is None else q.new_empty(*shape, dtype=dtype)
+
+
+def empty_lse(q: Tensor, layout: Layout) -> Tensor:
+    *batch, length, heads, _ = q.shape
+    if layout.heads_first:
+        heads, length = length, heads
+    return q.new_empty(*batch, heads, length, dtype=torch.float32)
+
+
+def empty_gradients(tensors: Tensors, layout: Layout) -> Tensors:
+    q, k, v = tensors["q"], tensors["k"], tensors["v"]
+    if layout.is_kept:
+        gradients = {"dq": _in_order_of(q), "dk": _in_order_of(k), "dv": _in_order_of(v)}
+    else:
+        gradients = {"dq": q.new_empty(q.shape), "dk": k.new_empty(k.shape), "dv": v.new_empty(v.shape)}
+    if "sinks" in tensors:
+        gradients["dsinks"] = q.new_empty(tensors["sinks"].shape, dtype=torch.float32)
+    return gradients
+
+
+def out_shape(q: Tensor, v: Tensor) -> tuple[int, ...]:
+    shape, v_shape = q.shape, v.shape
+    if len(shape) not in (3, 4) or not v_shape:
+        name, wrong = ("q", shape) if v_shape else ("v", v_shape)
+        accepted = "batch, length, heads, dim; or tokens, heads, dim"
+        raise ValueError(f"the shape of {name} is {list(wrong)}; expected {accepted}")
+    return shape if shape[-1] == v_shape[-1] else (*shape[:-1], v_shape[-1])
+
+
+def check_out(out: Tensor, q: Tensor, v: Tensor, dtype: torch.dtype) -> None:
+    """Checks the tensor that a caller gives for the output."""
+    require_tensors(out=out)
+    if out.dtype != dtype:
+        raise TypeError(f"the type of out is {out.dtype}; expected {dtype}")
+    if out.shape != (shape := out_shape(q, v)):
+        raise ValueError(f"the shape of out is {list(out.shape)}; expected {list(shape)}")
+    if out.device != q.device:
+        raise ValueError(f"the device of out is {out.device}; expected that of q, {q.device}")
+    if not out.is_contiguous() and any(extent > 1 and not out.stride(axis) for axis, extent in enumerate(shape)):
+        raise ValueError(f"the list of strides of out is {list(out.stride())}; expected memory for each element")
+
+
+def _in_order_of(x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    """Of the shape of `x`, or of one that differs in the dim. The kernels need the dim to be the innermost axis."""
+    if x.stride()[-1:] in ((1,), ()) and (shape is None or shape[-1] == x.shape[-1]):
+        return torch.empty_like(x)
+    shape = x.shape if shape is None else shape
+    rows = torch.empty_like(x[..., :1]).stride()[:-1]
+    return x.new_empty_strided(shape, (*[stride * shape[-1] for stride in rows], 1))
