@@ -1,16 +1,19 @@
-"""The function that a model's attention layers call."""
+"""The function that a model's attention layers call. Small models wait for the host, so it does little."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from ._mask import Mask, build, offsets_of
-from ._pattern import Pattern, inexpressible
+from .. import flash_attn_func
+from ._mask import Mask
+from ._refusals import inexpressible
+from ._routes import OPEN, Dense, Packed, Refused, Route
+from ._tensor_masks import mask_for
 
 # Layers also pass on the model's other keywords, which do not concern attention.
 REFUSED = ("head_mask", "layer_head_mask", "position_bias", "indices", "block_indices")
+HALVES = torch.bfloat16, torch.float16
 
 
 def attention(
@@ -28,98 +31,74 @@ def attention(
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
-    deterministic: bool | None = None,
+    output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The function for `AttentionInterface`: takes (batch, heads, length, dim), gives (batch, length, heads, dim)."""
-    for name in REFUSED:
-        if others.get(name) is not None:
+    for name in others:
+        if name in REFUSED and others[name] is not None:
             raise inexpressible(name)
-    if others.get("output_attentions"):
+    if output_attentions:
         raise ValueError('output_attentions=True needs attn_implementation="eager": ferroflash keeps no weights')
-    device = query.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
-    if dtype not in (torch.float16, torch.bfloat16):
-        raise TypeError(f"the model computes in {dtype}; load it with dtype=torch.bfloat16 or float16, or use autocast")
-    q, k, v = (x.transpose(1, 2).to(dtype) for x in (query, key, value))
+    dtype = value.dtype
+    if dtype not in HALVES or query.dtype != dtype or key.dtype != dtype:
+        query, key, value = _in_half(query, key, value)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    cap, sinks = softcap or 0.0, None if s_aux is None else s_aux.float()
+    flag = getattr(module, "is_causal", None)
+    if is_causal is None:
+        is_causal = flag
+    has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
+    if has_offsets:
+        position_ids = None
 
     if isinstance(attention_mask, Mask):
         mask = attention_mask
-        if mask.refusal is not None:
-            raise ValueError(mask.refusal)
     else:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        mask = _own_mask(q, k, attention_mask, causal, sliding_window)
-    batch, q_length, kv_length = len(q), q.shape[1], k.shape[1]
-    if mask.positional or mask.kept is not None:
-        expected = batch, 1, q_length if mask.positional else mask.shape[2], kv_length
-        if mask.shape != expected:
-            raise ValueError(f"attention_mask has shape {mask.shape}, but the layer's tensors need {expected}")
+        causal = is_causal is None or bool(is_causal)
+        if attention_mask is None and sliding_window is None and position_ids is None and not has_offsets:
+            return flash_attn_func(q, k, v, dropout, scaling, causal, OPEN, cap, sinks=sinks), None
+        shape = q.shape[0], 1, q.shape[1], k.shape[1]
+        mask = mask_for(module, attention_mask, position_ids, shape, causal, sliding_window, q.device)
 
-    options: dict[str, Any] = {
-        "softmax_scale": scaling,
-        "causal": mask.causal,
-        "window_size": mask.window,
-        "softcap": softcap or 0.0,
-        "sinks": None if s_aux is None else s_aux.float(),
-    }
-    training = options | {"dropout_p": dropout, "deterministic": bool(deterministic)}
-    if mask.kept is None and mask.causal and mask.used != kv_length:
-        k, v = k[:, : mask.used], v[:, : mask.used]
-
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if cu_seq_lens_q is None or cu_seq_lens_k is None:
-            raise ValueError("only one of cu_seq_lens_q and cu_seq_lens_k is given; pass both or neither")
-        if mask.padded or mask.kept is not None or (mask.causal and k.shape[1] != q_length):
-            raise inexpressible("cu_seq_lens_q together with padding or a cache in use")
-        return _packed(q, k, v, cu_seq_lens_q, cu_seq_lens_k, training), None
-    if mask.kept is None:
-        if not mask.padded and k.shape[1] == q_length > 1:
-            _find_sequences(mask, position_ids, batch, q_length)
-        if mask.offsets is not None:
-            return _packed(q, k, v, mask.offsets, mask.offsets, training), None
-        return flash_attn_func(q, k, v, **training), None
-
-    learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, s_aux))
-    if mask.runs is not None and not learns and not dropout:
-        starts, ends = mask.runs
-        starts = None if starts is None else starts.to(device)
-        return flash_attn_with_kvcache(q, k, v, cache_seqlens=ends.to(device), cache_leftpad=starts, **options), None
-    queries, keys = mask.pack(mask.kept)
-    k, v = _moved(k, keys.order), _moved(v, keys.order)
-    if queries is None:
-        rows = torch.arange(batch + 1, dtype=torch.int32, device=device) * q_length
-        return _packed(q, k, v, rows, keys.offsets, training), None
-    out = _packed(_moved(q, queries.order), k, v, queries.offsets, keys.offsets, training)
-    return _moved(out, queries.inverse), None
+    if mask.searchable and position_ids is not None:
+        mask.find_sequences(position_ids)
+    route = mask.route
+    # The keyword alone overrules no mask: some causal layers pass False whenever they have one.
+    overrules = flag is not None and flag != route.causal and is_causal == flag
+    if overrules or q.device != mask.device:
+        route = mask.route_for(route.causal != overrules, q.device)
+    batch, _, queries, keys = mask.shape
+    if batch != q.shape[0] or keys != k.shape[1] or queries != q.shape[1]:
+        _check_shape(mask, route, (q.shape[0], 1, q.shape[1], k.shape[1]))
+    if has_offsets:
+        route = _by_offsets(route, cu_seq_lens_q, cu_seq_lens_k, q, k)
+    return route.attend(q, k, v, dropout, scaling, cap, sinks), None
 
 
-def _own_mask(q: Tensor, k: Tensor, padding: object, causal: bool, window: int | None) -> Mask:
-    """For a layer that is given no mask, or the padding alone."""
-    batch, keys = k.shape[:2]
-    if padding is not None:
-        if not isinstance(padding, Tensor):
-            raise inexpressible(f"an attention_mask of type {type(padding).__name__}")
-        if padding.shape != (batch, keys) or (padding.is_floating_point() and (padding < 0).any()):
-            raise inexpressible(f"an attention_mask of shape {tuple(padding.shape)} and type {padding.dtype}")
-    reach = -1 if window is None else window - 1
-    return build(Pattern(causal, reach, -1 if causal else reach), (batch, 1, q.shape[1], keys), keys, padding, q.device)
+def _in_half(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    kind = query.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    if dtype not in HALVES:
+        raise TypeError(f"the model computes in {dtype}; load it with dtype=torch.bfloat16 or float16, or use autocast")
+    return query.to(dtype), key.to(dtype), value.to(dtype)
 
 
-def _find_sequences(mask: Mask, position_ids: Tensor | None, batch: int, length: int) -> None:
-    """As for flash-attn, a return to the lowest position starts a sequence, also where the mask does not say so."""
-    if mask.searched or position_ids is None or position_ids.shape not in ((1, length), (batch, length)):
+def _check_shape(mask: Mask, route: Route, needed: tuple[int, int, int, int]) -> None:
+    """A mask that hides nothing fits any layer, and one that hides only keys fits any number of queries."""
+    if isinstance(route, Refused):
         return
-    offsets = offsets_of((position_ids[:, 1:] == position_ids.amin(1, keepdim=True)).expand(batch, -1))
-    mask.offsets, mask.searched = offsets if len(offsets) > batch + 1 else None, True
+    ties_queries = mask.positional or route.causal or isinstance(route, Packed)
+    fits_keys = isinstance(route, Dense) or (mask.shape[0], mask.shape[3]) == (needed[0], needed[3])
+    if ties_queries or not fits_keys:
+        raise ValueError(f"attention_mask has shape {mask.shape}, but the layer's tensors need {needed}")
 
 
-def _moved(x: Tensor, order: Tensor) -> Tensor:
-    return x.flatten(0, 1).index_select(0, order.to(x.device)).unflatten(0, x.shape[:2])
-
-
-def _packed(q: Tensor, k: Tensor, v: Tensor, offsets_q: Tensor, offsets_k: Tensor, options: dict[str, Any]) -> Tensor:
-    rows = q.shape[:2]
-    q, k, v = (x.flatten(0, 1) for x in (q, k, v))
-    offsets_q, offsets_k = (x.to(q.device, torch.int32) for x in (offsets_q, offsets_k))
-    return flash_attn_varlen_func(q, k, v, offsets_q, offsets_k, len(q), len(k), **options).unflatten(0, rows)
+def _by_offsets(route: Route, queries: Tensor | None, keys: Tensor | None, q: Tensor, k: Tensor) -> Route:
+    if queries is None or keys is None:
+        raise ValueError("only one of cu_seq_lens_q and cu_seq_lens_k is given; pass both or neither")
+    if isinstance(route, Refused):
+        return route
+    if route.padded or (route.causal and k.shape[1] != q.shape[1]):
+        raise inexpressible("cu_seq_lens_q together with padding or a cache in use")
+    return Packed(route.causal, route.window, queries.to(q.device, torch.int32), keys.to(q.device, torch.int32))

@@ -1,142 +1,146 @@
 """The mask that a model builds once a forward pass and hands to every layer, so that no layer waits for the GPU."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._pattern import MaskFunction, Pattern, inexpressible, read
+from ._pattern import MaskFunction, Pattern, read
+from ._plan import Shape, is_traced, offsets_of, plan
+from ._refusals import checked, describe, inexpressible
+from ._routes import OPEN, Dense, Packed, Refused, Route
+
+SCATTERED = describe("sequences whose tokens do not lie together")
+# Model types whose layers come with an `is_causal` that contradicts their masks.
+MISLABELLED = {
+    *("aimv2_text_model", "clip_text_model", "clipseg_text_model", "lightglue", "metaclip_2_text_model"),
+    *("owlv2_text_model", "owlvit_text_model", "pegasus_x", "phi4_multimodal_vision", "videoprism_text_model"),
+    "xclip_text_model",
+}
 
 
-class Packing(NamedTuple):
-    """Moves the tokens of a (batch, length) grid so that the kept ones come first, end to end."""
-
-    order: Tensor
-    inverse: Tensor
-    offsets: Tensor
-
-    @staticmethod
-    def of(kept: Tensor) -> "Packing":
-        # The padding stays behind the last offset, so no shape depends on the data.
-        order = (~kept).flatten().to(torch.uint8).argsort(stable=True)
-        return Packing(order, order.argsort(), pad(kept.sum(1).cumsum(0), (1, 0)).int())
-
-
-@dataclass
 class Mask:
-    """Stands where transformers has a (batch, 1, queries, keys) tensor."""
+    """Stands where transformers has a (batch, 1, queries, keys) tensor.
 
-    shape: tuple[int, int, int, int]
-    causal: bool
-    window: tuple[int, int]
-    # The keys up to the last query; a static cache has more slots, and may keep this number on the device.
-    used: int | Tensor
-    # Whether the batch may have padding. Behind a causal sequence that needs no work.
-    padded: bool = False
-    # The keys that count, as (batch, keys); None when the first `used` all do.
-    kept: Tensor | None = None
-    # Each row's first key and its end, where these say as much as `kept`.
-    runs: tuple[Tensor | None, Tensor] | None = None
-    packings: tuple[Packing | None, Packing] | None = None
-    # The offsets of packed sequences in the flattened batch, and whether they have been looked for.
-    offsets: Tensor | None = None
-    searched: bool = False
-    # Why it cannot be expressed. The layer that gets it raises this, since models also build masks that none uses.
-    refusal: str | None = None
+    It is no dataclass, since FSDP would copy that for each layer, and so drop what the first layer has found.
+    """
 
     ndim = 4
 
-    @property
-    def positional(self) -> bool:
-        """Whether the queries are the last of the used keys. Otherwise they may be another sequence altogether."""
-        return self.causal or self.window != (-1, -1)
+    def __init__(
+        self,
+        pattern: Pattern,
+        shape: Shape,
+        used: int | Tensor,
+        padding: Tensor | None,
+        device: torch.device,
+        binding: bool = True,
+    ) -> None:
+        self.pattern, self.shape, self.used, self.padding, self.device = pattern, shape, used, padding, device
+        # Whether it holds even for a layer whose `is_causal` says otherwise.
+        self.binding = binding
+        self.route = plan(pattern, shape, used, padding, device)
+        self.variants: dict[tuple[bool, torch.device], Route] = {}
+        batch, _, queries, _ = shape
+        # Whether the queries are the last of the used keys. Otherwise they may be another sequence altogether.
+        self.positional = pattern.causal or self.route.window != OPEN
+        # Whether `position_ids` may yet cut the rows. What holds for a row must not depend on another's padding.
+        self.searchable = (
+            isinstance(self.route, Dense)
+            and not self.route.padded
+            and used == queries > 1
+            and ((pattern.causal or batch == 1) if padding is None else (pattern.causal and batch == 1))
+        )
 
-    def pack(self, kept: Tensor) -> tuple[Packing | None, Packing]:
-        """The packings of the queries, which need none unless positional, and of the keys."""
-        if self.packings is None:
-            keys, (_, _, q_length, kv_length) = Packing.of(kept), self.shape
-            if not self.positional:
-                self.packings = None, keys
-            elif q_length == kv_length:
-                self.packings = keys, keys
-            else:
-                slots = torch.arange(-q_length, 0, device=kept.device) + self.used
-                self.packings = Packing.of(kept[:, slots]), keys
-        return self.packings
+    def __getitem__(self, index: object) -> Tensor:
+        raise inexpressible("its mask as a tensor, which this model indexes")
 
+    def find_sequences(self, position_ids: Tensor) -> None:
+        """As for flash-attn, a return to the lowest position starts a sequence, also where the mask does not say so."""
+        batch, _, queries, keys = self.shape
+        if queries != keys or position_ids.shape not in ((1, keys), (batch, keys)):
+            return
+        self.searchable = False
+        starts = (position_ids[:, 1:] == position_ids.amin(1, keepdim=True)).expand(batch, -1)
+        if is_traced(starts) or starts.any():
+            offsets = offsets_of(starts.to(self.device))
+            self.route = Packed(self.route.causal, self.route.window, offsets, offsets)
+            self.pattern = Pattern(
+                self.pattern.causal, self.pattern.left, self.pattern.right, pad(starts.cumsum(1), (1, 0))
+            )
+            self.padding, self.variants = None, {}
 
-def offsets_of(starts: Tensor) -> Tensor:
-    """The offsets of the sequences that begin with each row, and where `starts` (batch, length - 1) is set after it."""
-    return pad(pad(starts, (1, 0), value=True).flatten(), (0, 1), value=True).nonzero().flatten().int()
+    def route_for(self, causal: bool, device: torch.device) -> Route:
+        """For a layer on another device, or whose `is_causal` differs. Like flash-attn, we obey the layer."""
+        pattern, (_, _, queries, keys) = self.pattern, self.shape
+        if self.binding or queries == 1 or (causal and queries != keys):
+            causal = pattern.causal
+        if isinstance(self.route, Refused) or (causal == pattern.causal and device == self.device):
+            return self.route
+        if (causal, device) not in self.variants:
+            if causal != pattern.causal:
+                pattern = Pattern(causal, pattern.left, pattern.left, pattern.sequences)
+            self.variants[causal, device] = plan(pattern, self.shape, self.used, self.padding, device)
+        return self.variants[causal, device]
 
 
 def make_mask(
     batch_size: int,
-    q_length: int,
     kv_length: int,
     mask_function: MaskFunction,
+    q_length: int | None = None,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     attention_mask: Tensor | Mask | None = None,
     device: torch.device | str = "cpu",
+    cache_position: Tensor | None = None,
+    allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
+    use_vmap: bool = False,
+    config: object = None,
     **_: Any,
 ) -> Mask:
     """The function for `AttentionMaskInterface`."""
     if isinstance(attention_mask, Mask):  # `generate` builds it ahead of a compiled step.
         return attention_mask
-    if attention_mask is not None:
-        if attention_mask.ndim != 2 or len(attention_mask) != batch_size:
-            raise inexpressible(f"an attention_mask of shape {tuple(attention_mask.shape)} in a batch of {batch_size}")
-        attention_mask = attention_mask[:, kv_offset : kv_offset + kv_length]
-        attention_mask = pad(attention_mask, (0, kv_length - attention_mask.shape[1]))
-    shape = batch_size, 1, q_length, kv_length
+    if q_length is None:  # Early versions of transformers give the queries' positions.
+        if cache_position is None:
+            raise TypeError("q_length and cache_position are None; expected one of them")
+        q_length, device = cache_position.shape[0], cache_position.device
+        q_offset = kv_offset if q_length == kv_length else cache_position[0]
+    shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
     try:
-        return build(read(mask_function), shape, q_offset + q_length - kv_offset, attention_mask, device)
+        pattern = read(mask_function)
     except ValueError as error:
-        return Mask(shape, False, (-1, -1), kv_length, refusal=str(error))
-
-
-def build(
-    pattern: Pattern,
-    shape: tuple[int, int, int, int],
-    used: int | Tensor,
-    padding: Tensor | None,
-    device: torch.device | str,
-) -> Mask:
-    batch, _, _, keys = shape
-    left, right = (bound if bound < keys - 1 else -1 for bound in (pattern.left, pattern.right))
-    mask = Mask(shape, pattern.causal, (left, right), used if pattern.causal else keys)
-    if not mask.causal and mask.positional and used != keys:
-        raise inexpressible(f"a two-sided window whose queries end at key {used} of {keys}")
-    if pattern.sequences is not None:
-        if padding is not None or pattern.sequences.shape != (batch, keys) or shape[2] != keys:
-            raise inexpressible("packed sequences together with padding or a cache")
-        mask.offsets, mask.searched = offsets_of(pattern.sequences.diff() != 0), True
-    if padding is None and not isinstance(mask.used, Tensor):
+        mask = Mask(Pattern(), shape, kv_length, None, device)
+        mask.route, mask.searchable = Refused(error.args[0]), False
         return mask
+    if pattern.sequences is not None and use_vmap:  # The model has numbered them itself.
+        numbers = pattern.sequences
+        scattered = (numbers.diff().count_nonzero(1) != numbers.sort().values.diff().count_nonzero(1)).any()
+        pattern.sequences = checked(numbers, scattered, SCATTERED)
+    is_aligned = q_length != kv_length and (pattern.causal or 0 <= pattern.left < kv_length - 1)
+    used = q_offset + (q_length - kv_offset) if is_aligned else kv_length
+    padding = None if attention_mask is None else _padding(attention_mask, batch_size, kv_offset, kv_length)
+    is_plain = allow_is_causal_skip or allow_is_bidirectional_skip or (pattern.sequences is not None and not use_vmap)
+    return Mask(pattern, shape, used, padding, device, binding=not is_plain or _decides_causality(config))
 
-    filled = (torch.arange(keys, device=device) < mask.used).expand(batch, keys)
-    ends = filled.sum(1, dtype=torch.int32)
-    if padding is None:
-        mask.kept, mask.runs = filled, (None, ends)
-        return mask
-    kept = padding.to(device, torch.bool) & filled
-    mask.padded, mask.kept = True, kept
-    if torch.compiler.is_compiling() and mask.window == (-1, -1):
-        return mask  # Packing serves any padding, and needs no look at it.
 
-    counts, starts = kept.sum(1, dtype=torch.int32), kept.to(torch.uint8).argmax(1).int()
-    holes = (pad(kept, (1, 0)).diff() & kept).sum(1) > 1
-    mask.padded, leading, holed = torch.stack([counts != ends, starts != 0, holes]).any(1).tolist()
-    if holed:
-        if mask.window != (-1, -1):
-            raise inexpressible("a sliding window over an attention_mask with padding between tokens")
-    elif not leading and (mask.causal or not mask.padded) and not isinstance(mask.used, Tensor):
-        mask.kept = None
-    elif mask.causal:
-        mask.runs = starts, ends
-    elif not mask.positional:
-        mask.runs = starts, starts + counts
-    return mask
+def _decides_causality(config: object) -> bool:
+    """Whether the masks of this config are right whatever the layers say."""
+    return (
+        getattr(config, "model_type", None) in MISLABELLED
+        or getattr(config, "is_causal", None) is False
+        or getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    )
+
+
+def _padding(attention_mask: Tensor, batch: int, first: int, keys: int) -> Tensor:
+    if attention_mask.ndim != 2 or attention_mask.shape[0] != batch:
+        raise inexpressible(f"an attention_mask of shape {tuple(attention_mask.shape)} in a batch of {batch}")
+    if first or attention_mask.shape[1] > keys:
+        attention_mask = attention_mask[:, first : first + keys]
+    if attention_mask.shape[1] < keys:
+        attention_mask = pad(attention_mask, (0, keys - attention_mask.shape[1]))
+    return attention_mask.bool()

@@ -1,0 +1,150 @@
+"""The ways from a layer's tensors to a kernel. A route holds whatever can be worked out ahead of the layers.
+
+Tensors are (batch, length, heads, dim). The calls pass most arguments by position, which is cheaper.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+
+Window = tuple[int, int]
+OPEN = -1, -1
+
+
+class Route:
+    # Whether the batch may have padding, or a cache unused slots.
+    padded = True
+
+    def __init__(self, causal: bool, window: Window) -> None:
+        self.causal, self.window = causal, window
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, cap: float, sinks: Tensor | None
+    ) -> Tensor:
+        raise NotImplementedError
+
+
+class Dense(Route):
+    """All keys count, or the first `used`. Padding behind a causal sequence needs no work."""
+
+    def __init__(self, causal: bool, window: Window, used: int | None = None, padded: bool = False) -> None:
+        super().__init__(causal, window)
+        self.used, self.padded = used, padded
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, cap: float, sinks: Tensor | None
+    ) -> Tensor:
+        if self.used is not None:
+            k, v = k[:, : self.used], v[:, : self.used]
+        return flash_attn_func(q, k, v, dropout, scale, self.causal, self.window, cap, sinks=sinks)
+
+
+class Packed(Route):
+    """Offsets cut the flattened batch into sequences."""
+
+    def __init__(self, causal: bool, window: Window, queries: Tensor, keys: Tensor, padded: bool = False) -> None:
+        super().__init__(causal, window)
+        self.queries, self.keys, self.padded = queries, keys, padded
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, cap: float, sinks: Tensor | None
+    ) -> Tensor:
+        batch, length, heads, _ = q.shape
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        keys, _, dim = v.shape
+        out = flash_attn_varlen_func(
+            q, k, v, self.queries, self.keys, batch * length, keys, dropout, scale, self.causal, self.window, cap,
+            sinks=sinks,
+        )  # fmt: skip
+        return out.view(batch, length, heads, dim)
+
+
+class Runs(Route):
+    """All of a row's queries see one run of its keys. No token is moved."""
+
+    def __init__(self, causal: bool, window: Window, starts: Tensor | None, ends: Tensor) -> None:
+        super().__init__(causal, window)
+        self.starts, self.ends = starts, ends
+        self.packed: dict[int, Packed] = {}
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, cap: float, sinks: Tensor | None
+    ) -> Tensor:
+        learns = torch.is_grad_enabled() and (
+            q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+        )
+        if learns or dropout:
+            return self._as_packed(q.shape[1], k.shape[1]).attend(q, k, v, dropout, scale, cap, sinks)
+        # This call reads any layout in place, but has neither dropout nor a backward pass.
+        return flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=self.ends, cache_leftpad=self.starts, softmax_scale=scale, causal=self.causal,
+            window_size=self.window, softcap=cap, sinks=sinks,
+        )  # fmt: skip
+
+    def _as_packed(self, queries: int, keys: int) -> Packed:
+        """The padding between two runs becomes a sequence without queries."""
+        # A compiled checkpoint must not change what lies outside it.
+        remembers = not torch.compiler.is_compiling()
+        if remembers and queries in self.packed:
+            return self.packed[queries]
+        starts = torch.zeros_like(self.ends) if self.starts is None else self.starts.minimum(self.ends)
+        steps = torch.arange(2 * len(starts) + 1, dtype=torch.int32, device=starts.device) // 2
+        offsets = torch.stack([starts, self.ends], 1).flatten().add(steps[:-1], alpha=keys)
+        packed = Packed(self.causal, self.window, steps[1:] * queries, offsets)
+        if remembers:
+            self.packed[queries] = packed
+        return packed
+
+
+class Packing(NamedTuple):
+    """Moves the tokens of a (batch, length) grid so that the kept ones come first, end to end."""
+
+    order: Tensor
+    inverse: Tensor
+    offsets: Tensor
+
+
+def packing_of(kept: Tensor) -> Packing:
+    # The padding stays behind the last offset, so no shape depends on the data.
+    order = (~kept).flatten().to(torch.uint8).argsort(stable=True)
+    return Packing(order, order.argsort(), pad(kept.sum(1).cumsum(0), (1, 0)).int())
+
+
+class Gathered(Route):
+    """Copies the kept tokens together, which serves any padding. Without `queries`, all of those stay."""
+
+    def __init__(self, causal: bool, window: Window, queries: Packing | None, keys: Packing) -> None:
+        super().__init__(causal, window)
+        self.queries, self.keys = queries, keys
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, cap: float, sinks: Tensor | None
+    ) -> Tensor:
+        k, v = _moved(k, self.keys.order), _moved(v, self.keys.order)
+        if self.queries is None:
+            offsets = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device) * q.shape[1]
+        else:
+            q, offsets = _moved(q, self.queries.order), self.queries.offsets
+        out = Packed(self.causal, self.window, offsets, self.keys.offsets).attend(q, k, v, dropout, scale, cap, sinks)
+        return out if self.queries is None else _moved(out, self.queries.inverse)
+
+
+def _moved(x: Tensor, order: Tensor) -> Tensor:
+    return x.flatten(0, 1).index_select(0, order).unflatten(0, x.shape[:2])
+
+
+class Refused(Route):
+    """Raises only if a layer takes it, since models also build masks that none uses."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(False, OPEN)
+        self.reason = reason
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, cap: float, sinks: Tensor | None
+    ) -> Tensor:
+        raise ValueError(self.reason)

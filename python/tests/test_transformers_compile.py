@@ -1,0 +1,113 @@
+"""Models compile into one graph."""
+
+import pytest
+import torch
+
+pytest.importorskip("transformers")
+
+import transformers
+from transformers import AutoModel
+
+from tiny_models import LENGTH, assert_near, assert_same_generation, assert_same_pass, models, padding, tokens
+
+
+def on_operators(function, /, *args, **kwargs):
+    """Calls it, and requires that this dispatches one of our operators."""
+    function(*args, **kwargs)  # The profiler would record all of the compiling.
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = function(*args, **kwargs)
+    assert any(event.name.startswith("ferroflash::") for event in profile.events())
+    return result
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+
+
+def compiled(kind, device, backend="aot_eager", fullgraph=True, **changes):
+    ours, eager = models(kind, device, **{"num_hidden_layers": 1, "use_cache": False} | changes)
+    ours.compile(backend=backend, fullgraph=fullgraph)
+    return ours, eager
+
+
+@pytest.mark.parametrize(
+    ("kind", "pads"), [("llama", None), ("llama", "holes"), ("mistral", None), ("mistral", "both")]
+)
+def test_decoders(device, kind, pads):
+    ours, eager = compiled(kind, device)
+    mask = padding(pads or "none", device)
+    assert_same_pass(ours, eager, mask.bool(), on_operators, input_ids=tokens(device), attention_mask=pads and mask)
+
+
+def test_an_encoder_with_a_window(device):
+    ours, eager = compiled("modernbert", device, "eager", auto=AutoModel, num_hidden_layers=2)
+    inputs = {"input_ids": tokens(device), "attention_mask": padding("both", device)}
+    kept = inputs["attention_mask"].bool()
+    assert_near(on_operators(ours, **inputs)[0][kept], eager(**inputs)[0][kept])
+
+
+@pytest.mark.parametrize(("kind", "how"), [("llama", "positions"), ("mistral", "a cache"), ("llama", "offsets")])
+def test_one_graph_serves_any_packing(device, kind, how):
+    if how == "a cache" and transformers.__version__.startswith("4."):
+        pytest.skip("transformers 4 cannot make a cache within a graph")
+    ours, eager = compiled(kind, device, use_cache=how == "a cache")
+    ids = tokens(device, 1)
+    packings = [[3, 1, 8], [5, 5, 2]] if how == "offsets" else [[3, 1, 8], [LENGTH], [1] * LENGTH]
+    for lengths in packings:
+        inputs = {"position_ids": torch.cat([torch.arange(n, device=device) for n in lengths])[None]}
+        if how == "offsets":
+            offsets = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+            inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+        expected = torch.cat([eager(part).logits for part in ids.split(lengths, 1)], 1)
+        with torch.compiler.set_stance("default" if lengths is packings[0] else "fail_on_recompile"):
+            assert_near(on_operators(ours, ids, **inputs).logits, expected)
+
+
+def test_lengths_that_vary_and_too_many_sequences(device):
+    ours, eager = compiled("llama", device, "eager")
+    for length in (70, 80, 90):
+        ids, positions = tokens(device, 1, length), torch.arange(length, device=device)[None]
+        inputs = {"input_ids": ids, "position_ids": positions % 2}
+        with torch.compiler.set_stance("fail_on_recompile" if length == 90 else "default"):
+            assert_near(on_operators(ours, **inputs).logits, eager(**inputs).logits)
+    with pytest.raises(ValueError, match=r"too many sequences.*pass cu_seq_lens_q"):
+        ours(input_ids=ids, position_ids=positions * 0)
+
+
+def test_a_graph_refuses_holes_under_a_window(device):
+    ours, _ = compiled("mistral", device)
+    with pytest.raises(ValueError, match="padding between tokens"):
+        ours(tokens(device), attention_mask=padding("holes", device))
+
+
+@pytest.mark.parametrize("pads", [None, "left"])
+def test_checkpointed_layers(device, pads):
+    ours, eager = compiled("mistral", device, "eager")
+    ours.train().gradient_checkpointing_enable({"use_reentrant": False})
+    if hasattr(ours, "_require_grads_hook"):  # This hook of transformers does not compile.
+        ours.disable_input_require_grads()
+    mask = padding(pads or "none", device)
+    assert_same_pass(ours, eager, mask.bool(), on_operators, input_ids=tokens(device), attention_mask=pads and mask)
+
+
+def test_a_tensor_mask_is_read_outside_the_graph(device):
+    ours, eager = compiled("llama", device, "eager", fullgraph=False)
+    mask = torch.full((2, 1, LENGTH, LENGTH), -65504.0, device=device).triu(1)
+    inputs = {"input_ids": tokens(device), "attention_mask": mask}
+    assert_near(on_operators(ours, **inputs).logits, eager(**inputs).logits)
+
+
+def test_generate_compiles_its_steps_once(device):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    config = transformers.CompileConfig(backend=backend, mode=None, fullgraph=True)
+    config._compile_all_devices = True
+    inputs = {"input_ids": tokens(device), "attention_mask": padding("left", device)}
+    options = {"cache_implementation": "static", "compile_config": config}
+    assert_same_generation(*models("llama", device), on_operators, **inputs, **options)
+    assert len(graphs) == 1
