@@ -57,10 +57,9 @@ def test_the_sample_runs(device, kind):
         assert (SAMPLE | RECENT)[kind] <= verdict.right, verdict
 
 
+@pytest.mark.skipif(not IS_RECENT, reason="the vision tower of LFM2-VL supports flash attention in early versions")
 def test_a_model_with_an_unfit_part_is_refused_on_loading_and_on_switching():
     verdict = judge("lfm2_vl", "cpu")
-    if "build" in verdict.untried and not IS_RECENT:
-        pytest.skip(verdict.untried["build"])
     assert not verdict.faults
     assert set(verdict.refused) == {"load", "switch"}
 
