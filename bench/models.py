@@ -1,8 +1,9 @@
 """Runs Hugging Face models with Ferroflash and with PyTorch's attention, and writes models.md.
 
 training: a small Llama's loss curve. perplexity: that of --model, also on a left-padded batch. prefill: the time of
-a few layers of Llama 8B's shape. host: the host's time for one eager call. Exits with 1 if a perplexity is more than
-0.5% off. Needs torch, transformers and the ferroflash package.
+a few layers of Llama 8B's shape. host: the host's time for one eager call. eager: the time of uncompiled generate, BERT
+and ViT. Exits with 1 if a perplexity is more than 0.5% off, or an eager model's result more than 10%.
+Needs torch, transformers and the ferroflash package.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 from compare import ROOT, count, listed, one_of, seconds
 from results import write_whole
 
-PARTS = ["training", "perplexity", "prefill", "host"]
+PARTS = ["training", "perplexity", "prefill", "host", "eager"]
 TRAINED = "trained"
 
 
@@ -54,6 +55,7 @@ def sections(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Itera
         import torch
 
         import ferroflash.transformers
+        import model_eager
         import model_quality as quality
         import model_speed as speed
         import timing
@@ -84,6 +86,8 @@ def sections(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Itera
         yield speed.prefill(device, *shape, args.runs, args.rest), True
     if "host" in args.parts:
         yield speed.host_time(device, args.runs), True
+    if "eager" in args.parts:
+        yield model_eager.eager_models(device, args.tiny, args.runs)
 
 
 def main() -> int:
@@ -104,7 +108,7 @@ def main() -> int:
     except OSError as error:
         parser.error(str(error))
     if status:
-        print("error: a perplexity is more than 0.5% from that with PyTorch's attention", file=sys.stderr)
+        print("error: a perplexity is over 0.5%, or a model's result over 10%, from that with sdpa", file=sys.stderr)
     return status
 
 

@@ -89,3 +89,4 @@ class Models(unittest.TestCase):
             subprocess.run([sys.executable, script, *options], capture_output=True, check=True)
             text = (Path(folder) / "models.md").read_text()
         self.assertRegex(text, r"(?s)largest gap is 0\.00.*left-padded.*Prefill.* fa2 \|.*Host time")
+        self.assertRegex(text, r"(?s)Eager models.*generate, left-padded.*BERT inference.*BERT training.*ViT")
