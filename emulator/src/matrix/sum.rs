@@ -2,7 +2,8 @@
 //!
 //! The exact products of one instruction and the accumulator are aligned to the largest of their exponents. Each is cut
 //! toward zero to 25 bits below it, they are added exactly, and the sum is cut toward zero to f32. A product's exponent
-//! is the sum of its factors' exponents, a subnormal number has its type's least, and a zero has none.
+//! is the sum of its factors' exponents, a subnormal number has its type's least, and a zero has none. The terms are
+//! never aligned to less than 2^-133.
 
 use std::array::from_fn;
 
@@ -11,6 +12,8 @@ use super::avx2;
 use super::{Format, Tile};
 
 pub(super) const FRACTION_BITS: i32 = 25;
+/// Only products of bf16 or tf32 that are added to zero can all lie below it. An H200 shows it in subnormal sums.
+const LEAST_ALIGNMENT: i32 = -133;
 
 /// Stands for the exponent of a zero. With any finite number's added, it is still below every product's.
 pub(super) const ZERO: i16 = -1000;
@@ -127,8 +130,8 @@ pub(super) fn add_row(row: &Line, right: &Right, sums: &mut [f32; 8]) {
             *largest = first.max((a as i32 >> 16) + (b as i32 >> 16)).max(*largest);
         }
     }
-    // The limits change only the exponents that stand for zeros and for what is not finite.
-    let unit: [i32; 8] = from_fn(|n| largest[n].clamp(-256, 256) - FRACTION_BITS);
+    // The upper limit changes only the exponent that stands for what is not finite.
+    let unit: [i32; 8] = from_fn(|n| largest[n].clamp(LEAST_ALIGNMENT, 256) - FRACTION_BITS);
     let scale: [f64; 8] = from_fn(|n| power(-unit[n]));
     let mut total: [f64; 8] = from_fn(|n| 0.0 + (f64::from(sums[n]) * scale[n]).trunc());
     for (k, line) in right.0.iter().enumerate() {
@@ -224,6 +227,12 @@ mod tests {
         assert_eq!(dot(&[(huge, -huge)], 1.0), f32::NEG_INFINITY);
         assert_eq!([103, 104].map(|exponent| dot(&[(1.0, two(exponent))], f32::MAX)), [f32::MAX, f32::INFINITY]);
         assert_eq!([15, 16].map(|count| dot(&vec![(tiny, tiny); count], 0.0)), [two(-149), two(-148)]);
+    }
+
+    #[test]
+    fn tiny_products_are_aligned_to_the_least_exponent() {
+        let sum = |exponent: i32| dot(&[(two(-70), two(-70)), (-two(-80), two(exponent + 80))], 0.0);
+        assert_eq!([sum(-158), sum(-159)], [two(-140).next_down(), two(-140)]);
     }
 
     #[test]
