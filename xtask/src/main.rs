@@ -30,6 +30,7 @@ usage: cargo xtask COMMAND
   lint                  rustfmt, clippy, rustdoc, ruff, mypy, and whether the C header is fresh
   test                  build the kernels and run every test
   pytest [ARGUMENTS]    only the Python tests
+      --oldest          with the oldest Python, PyTorch and transformers that the package supports
   test-c                only the C interface's programs, built in target/c
   c-header              write c/include/ferroflash.h
   test-candle           lint and test the candle adapter, on the CPU
@@ -69,7 +70,7 @@ fn dispatch(mut args: Arguments) -> Result<()> {
         }
         Some("lint") => Box::new(lint::run),
         Some("test") => Box::new(test::run),
-        Some("pytest") => return test::python(&args.finish()),
+        Some("pytest") => return test::python(args.contains("--oldest"), &args.finish()),
         Some("test-c") => Box::new(c::test),
         Some("c-header") => Box::new(c::write_header),
         Some("test-candle") => Box::new(candle::run),

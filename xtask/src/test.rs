@@ -3,11 +3,11 @@
 use crate::{
     c, kernels,
     process::{Run, cargo, command},
-    tools::torch_python,
+    tools::{oldest_torch_python, torch_python},
     wheel,
 };
 use anyhow::Result;
-use std::ffi::OsString;
+use std::{ffi::OsString, path::Path};
 
 /// Runs the C and the Python tests even after an earlier test has failed.
 pub fn run() -> Result<()> {
@@ -15,11 +15,17 @@ pub fn run() -> Result<()> {
     // The emulator is too slow without optimisation.
     let rust = cargo("test --workspace --release --locked --no-fail-fast").run();
     let c = c::test();
-    python(&[]).and(c).and(rust)
+    let unpacked = wheel::build()?.unpacked;
+    let python = pytest(&torch_python()?, &unpacked, &[]);
+    pytest(&oldest_torch_python()?, &unpacked, &["python/tests".into()]).and(python).and(c).and(rust)
 }
 
 /// Runs pytest on the contents of a fresh wheel.
-pub fn python(arguments: &[OsString]) -> Result<()> {
-    let unpacked = wheel::build()?.unpacked;
-    command(torch_python()?).args(["-m", "pytest"]).args(arguments).env("PYTHONPATH", unpacked).run()
+pub fn python(is_oldest: bool, arguments: &[OsString]) -> Result<()> {
+    let python = if is_oldest { oldest_torch_python() } else { torch_python() };
+    pytest(&python?, &wheel::build()?.unpacked, arguments)
+}
+
+fn pytest(python: &Path, package: &Path, arguments: &[OsString]) -> Result<()> {
+    command(python).args(["-m", "pytest"]).args(arguments).env("PYTHONPATH", package).run()
 }

@@ -18,26 +18,30 @@ pub struct CudaTool {
     version: &'static str,
 }
 
-pub const PTXAS: CudaTool = CudaTool { program: "ptxas", package: "cuda-nvcc-tools", version: "13.0.88" };
-pub const CUOBJDUMP: CudaTool = CudaTool { program: "cuobjdump", package: "cuda-cuobjdump", version: "13.0.85" };
-pub const NVDISASM: CudaTool = CudaTool { program: "nvdisasm", package: "cuda-nvdisasm", version: "13.0.85" };
+/// Every driver of CUDA 12 or later loads its cubins. Those of ptxas 13 would need driver 580.
+pub const PTXAS: CudaTool = CudaTool { program: "ptxas", package: "cuda-nvcc-tools", version: "12.9.86" };
+pub const CUOBJDUMP: CudaTool = CudaTool { program: "cuobjdump", package: "cuda-cuobjdump", version: "12.9.82" };
+pub const NVDISASM: CudaTool = CudaTool { program: "nvdisasm", package: "cuda-nvdisasm", version: "12.9.88" };
 
 const CBINDGEN: &str = "cbindgen@0.29.4";
 const PYTHON_PACKAGES: &[&str] = &["ruff==0.14.10", "mypy==1.19.1", "maturin==1.12.6"];
 const TORCH_PACKAGES: &[&str] =
     &["python=3.12", "pytorch-cpu=2.13", "transformers=5.17", "matplotlib-base=3", "pytest=9", "pip"];
+const OLDEST_TORCH_PACKAGES: &[&str] = &["python=3.10", "pytorch-cpu=2.7.0", "transformers=4.57.1", "pytest=9"];
 
 impl CudaTool {
     /// The pinned version of the program, from the cache or from `PATH`. Another version would make other cubins.
     pub fn path(&self) -> Result<PathBuf> {
-        let cached = prefix()?.join("bin").join(self.program);
+        // Conda cannot hold the tools of two CUDA versions in one place.
+        let prefix = cache::user_folder()?.join(format!("cuda-{}", PTXAS.version));
+        let cached = prefix.join("bin").join(self.program);
         let search = env::var_os("PATH").unwrap_or_default();
         let mut candidates =
             [cached.clone()].into_iter().chain(env::split_paths(&search).map(|d| d.join(self.program)));
         if let Some(path) = candidates.find(|path| self.is_at(path)) {
             return Ok(path);
         }
-        install(&format!("{}={}", self.package, self.version))?;
+        install(&prefix, &format!("{}={}", self.package, self.version))?;
         ensure!(self.is_at(&cached), "{} does not run, or is not version {}", cached.display(), self.version);
         Ok(cached)
     }
@@ -66,7 +70,7 @@ pub fn rust_library() -> Result<PathBuf> {
         if command("rustup").args(["component", "add", "rust-src"]).diagnostics().is_ok() && in_toolchain.exists() {
             return Ok(in_toolchain);
         }
-        install(&format!("rust-src={version}")).context("`rustup component add rust-src` failed too")?;
+        install(&prefix()?, &format!("rust-src={version}")).context("`rustup component add rust-src` failed too")?;
     }
     Ok(library(&prefix()?))
 }
@@ -93,19 +97,34 @@ pub fn cbindgen() -> Result<PathBuf> {
 
 /// The interpreter of the cached environment that has PyTorch and pytest, but not this project.
 pub fn torch_python() -> Result<PathBuf> {
+    Ok(environment("torch", TORCH_PACKAGES)?.join("bin/python"))
+}
+
+/// The same with the oldest versions that the package supports.
+pub fn oldest_torch_python() -> Result<PathBuf> {
+    Ok(environment("oldest-torch", OLDEST_TORCH_PACKAGES)?.join("bin/python"))
+}
+
+/// A root folder that holds the libraries of glibc 2 in this minor version, to link against.
+pub fn glibc(minor: u32) -> Result<PathBuf> {
+    let prefix = environment("glibc", &[&format!("sysroot_linux-64=2.{minor}")])?;
+    Ok(prefix.join("x86_64-conda-linux-gnu/sysroot"))
+}
+
+fn environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let _lock = cache::lock(&cache::user_folder()?)?;
-    let prefix = cache::user_folder()?.join("torch");
-    cache::ensure(&prefix, TORCH_PACKAGES, || micromamba(&prefix, TORCH_PACKAGES))?;
-    Ok(prefix.join("bin/python"))
+    let prefix = cache::user_folder()?.join(name);
+    cache::ensure(&prefix, packages, || micromamba(&prefix, packages))?;
+    Ok(prefix)
 }
 
 fn prefix() -> Result<PathBuf> {
     Ok(cache::user_folder()?.join("tools"))
 }
 
-fn install(package: &str) -> Result<()> {
+fn install(prefix: &Path, package: &str) -> Result<()> {
     let _lock = cache::lock(&cache::user_folder()?)?;
-    micromamba(&prefix()?, &[package])
+    micromamba(prefix, &[package])
 }
 
 fn micromamba(prefix: &Path, packages: &[&str]) -> Result<()> {

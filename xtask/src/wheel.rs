@@ -4,14 +4,14 @@ use crate::{
     cache,
     process::{Run, command, target, without_package_variables},
     shipped,
-    tools::python_tool,
+    tools::{glibc, python_tool},
 };
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 
 pub const SIZE_LIMIT: u64 = 15_000_000;
-/// The wheel must load with glibc 2 of this minor version.
-const GLIBC_MINOR: u32 = 39;
+/// The wheel must load with glibc 2 of this minor version, which RHEL 8 has. PyTorch's wheels need it too.
+const GLIBC_MINOR: u32 = 28;
 
 pub struct Wheel {
     pub file: PathBuf,
@@ -24,7 +24,11 @@ pub fn build() -> Result<Wheel> {
     let folder = target().join("wheel");
     cache::empty(&folder)?;
     let mut maturin = without_package_variables(command(python_tool("maturin")?));
-    maturin.args(["build", "--release", "--auditwheel=check", "--out"]).arg(&folder).run()?;
+    maturin.args(["build", "--release", "--auditwheel=check", "--out"]).arg(&folder);
+    // A symbol gets the newest version in the glibc that it is linked against. These flags reach only the last crate.
+    let root = glibc(GLIBC_MINOR)?.display().to_string();
+    let flags = [format!("--sysroot={root}"), format!("-L{root}/usr/lib64"), format!("-L{root}/lib64")];
+    maturin.arg("--").args(flags.map(|flag| format!("-Clink-arg={flag}"))).run()?;
     let file = cache::files_under(&folder)?.pop().context("maturin wrote no wheel")?;
 
     let (name, bytes) = (file.file_name().unwrap_or_default().to_string_lossy(), file.metadata()?.len());
@@ -46,7 +50,7 @@ fn is_portable(name: &str) -> bool {
 mod tests {
     #[test]
     fn reads_the_tags() {
-        let tags = ["abi3-manylinux_2_34", "abi3-manylinux_2_41", "abi3-linux", "cp310-manylinux_2_34"];
+        let tags = ["abi3-manylinux_2_28", "abi3-manylinux_2_34", "abi3-linux", "cp310-manylinux_2_28"];
         let verdicts = tags.map(|tags| super::is_portable(&format!("ferroflash-0.1.0-cp310-{tags}_x86_64.whl")));
         assert_eq!(verdicts, [true, false, false, false]);
     }

@@ -42,13 +42,15 @@ impl Current {
         Ok(function)
     }
 
-    /// Prefers the cubin, which was checked when it was built. Other GPUs and older drivers compile the PTX.
+    /// Prefers the cubin, which was checked when it was built. The driver compiles the PTX for other GPUs, if it
+    /// refuses the cubin, and if NVIDIA's `CUDA_FORCE_PTX_JIT` asks for that.
     fn load(&self, images: &[Image], kernel: &Kernel) -> Result<Handle, String> {
         let load =
             |image: &Image| self.load_image(kernel, image.decompress(images).map_err(|error| error.to_string())?);
         let ptx =
             find(images, kernel.name, "ptx").ok_or("it is not embedded in this build; run `cargo xtask build-ptx`")?;
-        match find(images, kernel.name, "cubin").map(load) {
+        let forces_ptx = std::env::var_os("CUDA_FORCE_PTX_JIT").is_some_and(|value| value == "1");
+        match find(images, kernel.name, "cubin").filter(|_| !forces_ptx).map(load) {
             Some(Ok(function)) => Ok(function),
             Some(Err(first)) => load(ptx).map_err(|second| format!("cubin: {first}; PTX: {second}")),
             None => load(ptx),

@@ -35,6 +35,24 @@ pub fn assemble(ptxas: &Path, kernel: &Kernel, ptx: String) -> Result<Assembly> 
     Ok(Assembly { ptx, cubin: fs::read(cubin)?, log: fs::read_to_string(log)? })
 }
 
+/// Assembles the PTX of the kernel's last assembly for each later GPU, as that GPU's driver will. Returns the logs.
+pub fn assemble_for_later_gpus(
+    ptxas: &Path,
+    kernel: &Kernel,
+    assembly: &Assembly,
+) -> Result<Vec<(&'static str, String)>> {
+    let assemble = |&cpu: &&'static str| {
+        let log = kernel.work_file(&format!("{cpu}.log"));
+        let mut ptxas = command(ptxas);
+        ptxas.args(["--verbose", "--gpu-name", cpu, "--output-file", "/dev/null"]).arg(kernel.work_file("ptx"));
+        cache::ensure(&log, (&assembly.ptx, tools::PTXAS), || {
+            Ok(fs::write(&log, ptxas.diagnostics().with_context(|| format!("the PTX does not assemble for {cpu}"))?)?)
+        })?;
+        Ok((cpu, fs::read_to_string(log)?))
+    };
+    kernel.family.later_cpus.iter().map(assemble).collect()
+}
+
 /// The machine code of the kernel's last assembly, as text.
 pub fn disassemble(nvdisasm: &Path, kernel: &Kernel, assembly: &Assembly) -> Result<String> {
     let sass = kernel.work_file("sass");

@@ -11,10 +11,13 @@ pub struct Family {
     pub ptx: &'static str,
     /// Whether the cubin is embedded too. A family that serves several generations is left to the driver's compiler.
     pub embeds_cubin: bool,
+    /// Other GPUs for which the driver compiles its PTX.
+    pub later_cpus: &'static [&'static str],
 }
 
-pub const SM80: Family = Family { cpu: "sm_80", ptx: "ptx75", embeds_cubin: false };
-pub const SM90: Family = Family { cpu: "sm_90a", ptx: "ptx80", embeds_cubin: true };
+pub const SM80: Family =
+    Family { cpu: "sm_80", ptx: "ptx75", embeds_cubin: false, later_cpus: &["sm_86", "sm_89", "sm_100", "sm_120"] };
+pub const SM90: Family = Family { cpu: "sm_90a", ptx: "ptx80", embeds_cubin: true, later_cpus: &[] };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Purpose {

@@ -30,6 +30,14 @@ pub struct Options {
     pub experiments: bool,
 }
 
+struct Built {
+    assembly: Assembly,
+    /// Each fails the build.
+    traps: Vec<String>,
+    /// These are only printed.
+    notes: Vec<String>,
+}
+
 /// The images that the library embeds.
 pub fn embedded_folder() -> PathBuf {
     root().join("host/kernels")
@@ -65,13 +73,20 @@ pub fn build(options: &Options) -> Result<()> {
         if kernel.purpose == Purpose::Product && kernel.family.embeds_cubin {
             traps.extend(traps::find_in_sass(&assemble::disassemble(&nvdisasm, kernel, &assembly)?));
         }
-        Ok((assembly, traps))
+        let mut notes = if kernel.purpose == Purpose::Test { Vec::new() } else { traps::notes(&assembly.log) };
+        if kernel.purpose == Purpose::Product && options.only.is_none() {
+            // Each driver has a compiler of its own, so a spill here is a hint and no fault.
+            let logs = assemble::assemble_for_later_gpus(&ptxas, kernel, &assembly)?;
+            let spills = logs.iter().map(|(cpu, log)| (cpu, traps::spilled_bytes(log))).filter(|&(_, bytes)| bytes > 0);
+            notes.extend(spills.map(|(cpu, bytes)| format!("spills {bytes} bytes on {cpu}")));
+        }
+        Ok(Built { assembly, traps, notes })
     };
     // Kernels differ widely in how long they take, so each is a task of its own.
     let results: Vec<Result<_>> = chosen.par_iter().with_max_len(1).map(build).collect();
     let mut problems = report(&chosen, &results);
     let sound = chosen.iter().zip(&results).filter_map(|(kernel, result)| match result {
-        Ok((assembly, traps)) if traps.is_empty() => Some((kernel.name.as_str(), assembly)),
+        Ok(Built { assembly, traps, .. }) if traps.is_empty() => Some((kernel.name.as_str(), assembly)),
         _ => None,
     });
     problems.extend(store(&all, &sound.collect(), options)?);
@@ -116,24 +131,20 @@ pub fn print_sass(name: &str) -> Result<()> {
 }
 
 /// Prints the table of resources, and returns every kernel's problems.
-fn report(kernels: &[&Kernel], results: &[Result<(Assembly, Vec<String>)>]) -> Vec<String> {
+fn report(kernels: &[&Kernel], results: &[Result<Built>]) -> Vec<String> {
     let width = kernels.iter().map(|kernel| kernel.name.len()).max().unwrap_or(0);
     println!("{:width$}  target  threads  registers  shared bytes", "kernel");
     let mut failures = Vec::new();
     for (kernel, result) in kernels.iter().zip(results) {
         let Kernel { name, threads, shared_bytes, .. } = kernel;
         let (registers, notes, problems) = match result {
-            Ok((assembly, problems)) => {
-                (traps::registers(&assembly.log), traps::notes(&assembly.log), problems.clone())
-            }
-            Err(error) => (None, Vec::new(), vec![format!("{error:#}")]),
+            Ok(Built { assembly, traps, notes }) => (traps::registers(&assembly.log), &notes[..], traps.clone()),
+            Err(error) => (None, &[][..], vec![format!("{error:#}")]),
         };
         let registers = registers.map_or("-".to_owned(), |count| count.to_string());
         let verdict = if problems.is_empty() { "" } else { "  FAILED" };
         println!("{name:width$}  {:6}  {threads:7}  {registers:>9}  {shared_bytes:12}{verdict}", kernel.family.cpu);
-        if kernel.purpose != Purpose::Test {
-            notes.iter().for_each(|note| println!("    {note}"));
-        }
+        notes.iter().for_each(|note| println!("    {note}"));
         failures.extend(problems.iter().map(|problem| format!("{name}: {problem}")));
     }
     failures

@@ -40,6 +40,11 @@ pub fn notes(log: &str) -> Vec<String> {
     log.lines().filter(|line| line.contains("is injected")).map(str::to_owned).collect()
 }
 
+/// The bytes that a thread stores for lack of registers.
+pub fn spilled_bytes(log: &str) -> u32 {
+    numbers_before(log, "bytes spill stores").sum()
+}
+
 /// Registers per thread at launch.
 pub fn registers(log: &str) -> Option<u32> {
     numbers_before(log, "registers").next()
