@@ -32,7 +32,7 @@ def saved(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensors, 
     tensors = dict(zip(names, ctx.saved_tensors, strict=False))
     tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
     if rng_state is not None or dlse is not None:
-        tensors |= given(rng_state=rng_state, dlse=dlse)
+        tensors.update(given(rng_state=rng_state, dlse=dlse))
     return tensors, settings
 
 

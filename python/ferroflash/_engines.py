@@ -1,16 +1,17 @@
 """Gives tensors to the native engine of their device, and launches on PyTorch's stream."""
 
-import logging
 import warnings
 from collections.abc import Callable
+from functools import partial
+from logging import DEBUG, getLogger
 
 import torch
 
 from ._arguments import E4M3, Tensors
 from ._compat import current_stream
-from ._native import Call, Engine
+from ._native import Engine
 
-log = logging.getLogger("ferroflash")
+log = getLogger("ferroflash")
 
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", E4M3: "e4m3", torch.float32: "f32"}
 _TYPES |= {torch.int32: "i32", torch.int64: "i64"}
@@ -24,25 +25,23 @@ class EmulatorWarning(UserWarning):
 def _open(device: torch.device) -> Engine:
     if device.type not in ("cuda", "cpu"):
         raise ValueError(f"the device of q is {device}; expected cuda, or cpu for the emulator")
-    engine = _engines[device] = Engine(device.index if device.type == "cuda" else None, device, _TYPES)
+    ordinal = device.index if device.type == "cuda" else None
+    allocate = partial(torch.empty, dtype=torch.uint8, device=device)
+    stream = (lambda: 0) if ordinal is None else partial(current_stream, ordinal)
+    engine = _engines[device] = Engine(ordinal, device, _TYPES, allocate, stream)
     if device.type == "cpu":
         message = "Ferroflash runs CPU tensors on its GPU emulator, which is meant for tests and is very slow"
         warnings.warn(message, EmulatorWarning, stacklevel=1)
     return engine
 
 
-def run(method: Callable[..., Call], tensors: Tensors, arguments: tuple[object, ...]) -> None:
-    """Plans with this method of `Engine`, and launches. A TypeError or a ValueError means that nothing has run."""
-    q = tensors["q"]
-    device = q.device
-    call = method(_engines.get(device) or _open(device), tensors, *arguments)
-    if log.isEnabledFor(logging.DEBUG):
-        shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
-        log.debug("%s on %s: %s", ", ".join(call.kernels()), device, shapes)
-    stream = current_stream(device.index) if q.is_cuda else 0
-    if size := call.workspace_bytes:
-        # The allocator hands it out again only to later work on this stream.
-        workspace = q.new_empty(size, dtype=torch.uint8)
-        call.launch(workspace.data_ptr(), stream)
-    else:
-        call.launch(0, stream)
+def run(method: Callable[..., None], tensors: Tensors, arguments: tuple[object, ...]) -> None:
+    """Launches with this method of `Engine`. A TypeError or a ValueError means that nothing has run."""
+    device = tensors["q"].device
+    report = partial(_report, tensors) if log.isEnabledFor(DEBUG) else None
+    method(_engines.get(device) or _open(device), tensors, report, *arguments)
+
+
+def _report(tensors: Tensors, kernels: list[str]) -> None:
+    shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
+    log.debug("%s on %s: %s", ", ".join(kernels), tensors["q"].device, shapes)

@@ -225,7 +225,7 @@ def flash_attn_varlen_kvpacked_func(
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> Tensors:
     if cu_seqlens_q is None or cu_seqlens_k is None:
-        return {"q": q, "k": k, "v": v} | given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+        return {"q": q, "k": k, "v": v, **given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)}
     return {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
 
 
@@ -240,7 +240,7 @@ def _with_options(
     if alibi_slopes is None and sinks is None and q_descale is None and k_descale is None and v_descale is None:
         return tensors
     descales = given(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    return tensors | given(alibi_slopes=alibi_slopes, sinks=sinks) | descales
+    return {**tensors, **given(alibi_slopes=alibi_slopes, sinks=sinks), **descales}
 
 
 def _paged(packed: Tensors, block_table: Tensor, settings: Settings) -> Tensors:
@@ -252,7 +252,7 @@ def _paged(packed: Tensors, block_table: Tensor, settings: Settings) -> Tensors:
         raise ValueError(f"dropout_p is {settings.dropout_p}; expected 0 beside block_table")
     if offsets.dim() != 1:
         raise ValueError(f"the shape of cu_seqlens_k is {list(offsets.shape)}; expected batch + 1 offsets")
-    return tensors | {"k_cache": k, "v_cache": v, "cache_seqlens": offsets.diff(), "block_table": block_table}
+    return {**tensors, "k_cache": k, "v_cache": v, "cache_seqlens": offsets.diff(), "block_table": block_table}
 
 
 def _attend(

@@ -23,26 +23,23 @@ HEADS_FIRST = Layout(is_kept=True, heads_first=True)
 def empty_out(q: Tensor, v: Tensor, layout: Layout, dtype: torch.dtype | None = None) -> Tensor:
     shape = out_shape(q, v)
     if layout.is_kept:
-        return _in_order_of(q, shape)
-    # PyTorch parses separate extents faster than a tuple, and no keyword faster than None.
-    return q.new_empty(*shape) if dtype is None else q.new_empty(*shape, dtype=dtype)
+        return _in_order_of(q) if shape[-1] == q.shape[-1] else _with_other_dim(q, shape[-1])
+    # PyTorch parses separate extents faster than a tuple, and this function is faster than `new_empty`.
+    return torch.empty(*shape, dtype=dtype or q.dtype, device=q.device)
 
 
 def empty_lse(q: Tensor, layout: Layout) -> Tensor:
     *batch, length, heads, _ = q.shape
     if layout.heads_first:
         heads, length = length, heads
-    return q.new_empty(*batch, heads, length, dtype=torch.float32)
+    return torch.empty(*batch, heads, length, dtype=torch.float32, device=q.device)
 
 
 def empty_gradients(tensors: Tensors, layout: Layout) -> Tensors:
-    q, k, v = tensors["q"], tensors["k"], tensors["v"]
-    if layout.is_kept:
-        gradients = {"dq": _in_order_of(q), "dk": _in_order_of(k), "dv": _in_order_of(v)}
-    else:
-        gradients = {"dq": q.new_empty(q.shape), "dk": k.new_empty(k.shape), "dv": v.new_empty(v.shape)}
+    empty = _in_order_of if layout.is_kept else _contiguous_like
+    gradients = {"dq": empty(tensors["q"]), "dk": empty(tensors["k"]), "dv": empty(tensors["v"])}
     if "sinks" in tensors:
-        gradients["dsinks"] = q.new_empty(tensors["sinks"].shape, dtype=torch.float32)
+        gradients["dsinks"] = tensors["q"].new_empty(tensors["sinks"].shape, dtype=torch.float32)
     return gradients
 
 
@@ -68,10 +65,16 @@ def check_out(out: Tensor, q: Tensor, v: Tensor, dtype: torch.dtype) -> None:
         raise ValueError(f"the list of strides of out is {list(out.stride())}; expected memory for each element")
 
 
-def _in_order_of(x: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
-    """Of the shape of `x`, or of one that differs in the dim. The kernels need the dim to be the innermost axis."""
-    if x.stride()[-1:] in ((1,), ()) and (shape is None or shape[-1] == x.shape[-1]):
-        return torch.empty_like(x)
-    shape = x.shape if shape is None else shape
+def _contiguous_like(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _in_order_of(x: Tensor) -> Tensor:
+    """The kernels need the dim to be the innermost axis."""
+    strides = x.stride()
+    return torch.empty_like(x) if not strides or strides[-1] == 1 else _with_other_dim(x, x.shape[-1])
+
+
+def _with_other_dim(x: Tensor, dim: int) -> Tensor:
     rows = torch.empty_like(x[..., :1]).stride()[:-1]
-    return x.new_empty_strided(shape, (*[stride * shape[-1] for stride in rows], 1))
+    return x.new_empty_strided((*x.shape[:-1], dim), (*[stride * dim for stride in rows], 1))

@@ -1,4 +1,5 @@
-from typing import final
+from collections.abc import Callable
+from typing import TypeAlias, final
 
 import torch
 
@@ -6,18 +7,22 @@ from ._arguments import Serving, Settings, Tensors
 
 __version__: str
 
+_Report: TypeAlias = Callable[[list[str]], None] | None
+
 class OverlapError(ValueError): ...
 
 @final
-class Call:
-    @property
-    def workspace_bytes(self) -> int: ...
-    def kernels(self) -> list[str]: ...
-    def launch(self, workspace: int, stream: int) -> None: ...
-
-@final
 class Engine:
-    def __new__(cls, ordinal: int | None, device: torch.device, types: dict[torch.dtype, str]) -> Engine: ...
-    def forward(self, tensors: Tensors, settings: Settings, heads_first: bool) -> Call: ...
-    def backward(self, tensors: Tensors, settings: Settings, heads_first: bool, partial: bool) -> Call: ...
-    def cached(self, tensors: Tensors, settings: Settings, serving: Serving) -> Call: ...
+    def __new__(
+        cls,
+        ordinal: int | None,
+        device: torch.device,
+        types: dict[torch.dtype, str],
+        allocate: Callable[[int], torch.Tensor],
+        stream: Callable[[], int],
+    ) -> Engine: ...
+    def forward(self, tensors: Tensors, report: _Report, settings: Settings, heads_first: bool) -> None: ...
+    def backward(
+        self, tensors: Tensors, report: _Report, settings: Settings, heads_first: bool, partial: bool
+    ) -> None: ...
+    def cached(self, tensors: Tensors, report: _Report, settings: Settings, serving: Serving) -> None: ...

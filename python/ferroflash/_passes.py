@@ -13,7 +13,7 @@ from ._arguments import Serving, Settings, Tensors
 from ._conform import conform
 from ._engines import log, run
 from ._layout import CONTIGUOUS, Layout, empty_gradients, empty_lse, empty_out
-from ._native import Call, Engine, OverlapError
+from ._native import Engine, OverlapError
 
 _CACHES = ("k_cache", "v_cache")
 
@@ -64,7 +64,7 @@ def _with_results(
 
 
 def _run(
-    method: Callable[..., Call],
+    method: Callable[..., None],
     tensors: Tensors,
     arguments: tuple[Settings, Any] | tuple[Settings, Any, Any],
     results: tuple[str, ...],

@@ -1,6 +1,6 @@
 //! `ferroflash._native`: the raw interface, over Python's objects. It never links PyTorch.
 //!
-//! The module is private to the Python package, which vouches for every address and stream that it passes.
+//! The module is private to the Python package, which vouches for every tensor and callback that it passes.
 
 mod arguments;
 mod error;
@@ -9,100 +9,90 @@ mod tensors;
 
 use arguments::{Serving, Settings};
 use error::{OverlapError, guarded};
-use ferroflash::raw::{self, Backward, Forward, Stream, Workspace};
+use ferroflash::raw::{self, Prepared, Stream, Workspace};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use reader::Reader;
 
-/// One GPU, or the emulator. Its methods check and plan a call, and touch no memory.
+/// One GPU, or the emulator. Its methods check, plan and launch a call. A `TypeError` or a `ValueError` means that
+/// nothing has run.
 #[pyclass(frozen, module = "ferroflash._native")]
 struct Engine {
     engine: raw::Engine,
     reader: Reader,
+    /// Returns a tensor of so many bytes.
+    allocate: Py<PyAny>,
+    /// Returns the device's current stream.
+    stream: Py<PyAny>,
 }
 
 type Named<'py> = Bound<'py, PyDict>;
+/// Takes the names of a call's kernels.
+type Report<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[pymethods]
 impl Engine {
     #[new]
-    fn new(ordinal: Option<u32>, device: Py<PyAny>, types: &Named) -> PyResult<Self> {
+    fn new(
+        ordinal: Option<u32>,
+        device: Py<PyAny>,
+        types: &Named,
+        allocate: Py<PyAny>,
+        stream: Py<PyAny>,
+    ) -> PyResult<Self> {
         let engine = guarded(|| ordinal.map_or_else(|| Ok(raw::Engine::emulator()), raw::Engine::cuda))?;
-        Ok(Self { engine, reader: Reader::new(device, types)? })
+        Ok(Self { engine, reader: Reader::new(device, types)?, allocate, stream })
     }
 
-    fn forward(&self, tensors: &Named, settings: Settings, heads_first: bool) -> PyResult<Call> {
-        let tensors = self.reader.read(tensors, heads_first)?;
-        tensors.expect_output_apart()?;
-        self.plan(Pass::Forward(tensors.forward(&settings)?))
+    fn forward(&self, tensors: &Named, report: Report, settings: Settings, heads_first: bool) -> PyResult<()> {
+        let views = self.reader.read(tensors, heads_first)?;
+        views.expect_output_apart()?;
+        let call = views.forward(&settings)?;
+        self.launch(tensors.py(), &guarded(|| self.engine.prepare(&call))?, report)
     }
 
-    fn backward(&self, tensors: &Named, settings: Settings, heads_first: bool, partial: bool) -> PyResult<Call> {
-        self.plan(Pass::Backward(self.reader.read(tensors, heads_first)?.backward(&settings)?.partial(partial)))
+    fn backward(
+        &self,
+        tensors: &Named,
+        report: Report,
+        settings: Settings,
+        heads_first: bool,
+        partial: bool,
+    ) -> PyResult<()> {
+        let call = self.reader.read(tensors, heads_first)?.backward(&settings)?.partial(partial);
+        self.launch(tensors.py(), &guarded(|| self.engine.prepare_backward(&call))?, report)
     }
 
-    fn cached(&self, tensors: &Named, settings: Settings, serving: Serving) -> PyResult<Call> {
-        let tensors = self.reader.read(tensors, false)?;
-        tensors.expect_output_apart()?;
-        self.plan(Pass::Forward(tensors.cached(&settings, &serving)?))
+    fn cached(&self, tensors: &Named, report: Report, settings: Settings, serving: Serving) -> PyResult<()> {
+        let views = self.reader.read(tensors, false)?;
+        views.expect_output_apart()?;
+        let call = views.cached(&settings, &serving)?;
+        self.launch(tensors.py(), &guarded(|| self.engine.prepare(&call))?, report)
     }
 }
 
 impl Engine {
-    fn plan(&self, pass: Pass) -> PyResult<Call> {
-        let workspace_bytes = guarded(|| match &pass {
-            Pass::Forward(call) => self.engine.workspace_bytes(call),
-            Pass::Backward(call) => Ok(self.engine.plan_backward(call)?.workspace_bytes()),
-        })?;
-        Ok(Call { engine: self.engine.clone(), pass, workspace_bytes })
-    }
-}
-
-#[expect(clippy::large_enum_variant, reason = "one lives for the length of a call")]
-enum Pass {
-    Forward(Forward),
-    Backward(Backward),
-}
-
-/// A call whose arguments are in order.
-#[pyclass(frozen, module = "ferroflash._native")]
-struct Call {
-    engine: raw::Engine,
-    pass: Pass,
-    #[pyo3(get)]
-    workspace_bytes: usize,
-}
-
-#[pymethods]
-impl Call {
-    /// The names of the main kernels.
-    fn kernels(&self) -> PyResult<Vec<&'static str>> {
-        guarded(|| match &self.pass {
-            Pass::Forward(call) => Ok(vec![self.engine.plan(call)?.kernel()]),
-            Pass::Backward(call) => Ok(self.engine.plan_backward(call)?.kernels().collect()),
-        })
-    }
-
     /// Queues the call, or on the emulator runs it. Other Python threads go on meanwhile.
-    fn launch(&self, py: Python<'_>, workspace: u64, stream: usize) -> PyResult<()> {
-        let (workspace, stream) = (Workspace::new(workspace, self.workspace_bytes), Stream::from_raw(stream as _));
-        // SAFETY: the package describes live tensors of the engine's device, and passes that device's current stream.
-        // It has just allocated the workspace and the outputs, but for an `out` that was checked to lie apart, and
-        // PyTorch reuses memory in the order of the stream.
-        let launch = || unsafe {
-            match &self.pass {
-                Pass::Forward(call) => self.engine.forward(call, workspace, stream),
-                Pass::Backward(call) => self.engine.backward(call, workspace, stream),
-            }
-        };
-        py.detach(|| guarded(launch))
+    fn launch(&self, py: Python<'_>, call: &Prepared, report: Report) -> PyResult<()> {
+        if let Some(report) = report {
+            report.call1((call.kernels(),))?;
+        }
+        let bytes = call.workspace_bytes();
+        let memory = (bytes > 0).then(|| self.allocate.bind(py).call1((bytes,))).transpose()?;
+        let address =
+            memory.as_ref().map_or(Ok(0), |memory| memory.call_method0(intern!(py, "data_ptr"))?.extract())?;
+        let stream = Stream::from_raw(self.stream.bind(py).call0()?.extract::<usize>()? as _);
+        // SAFETY: the tensors are live and on the engine's device, whose current stream this is. The workspace and the
+        // outputs are new, but for an `out` that was checked to lie apart. PyTorch hands their memory out again only
+        // to later work on this stream.
+        py.detach(|| guarded(|| unsafe { call.launch(Workspace::new(address, bytes), stream) }))
     }
 }
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Engine>()?;
-    module.add_class::<Call>()?;
     module.add("OverlapError", module.py().get_type::<OverlapError>())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))
 }

@@ -2,6 +2,7 @@
 
 use crate::arguments::{Serving, Settings};
 use crate::error::{OverlapError, exception};
+use ferroflash::inputs::{Inputs, OptionalInputs};
 use ferroflash::raw::{Backward, Forward, View};
 use ferroflash::{Cache, Rotary};
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -12,14 +13,12 @@ pub struct Tensors(pub Vec<(PyBackedStr, View)>);
 
 impl Tensors {
     pub fn forward(&self, settings: &Settings) -> PyResult<Forward> {
-        let mut call = self.attention(["k", "v"])?.options(settings.options);
-        if let Some([queries, keys]) = self.pair(["cu_seqlens_q", "cu_seqlens_k"])? {
-            call = call.packed(queries, keys);
-        }
+        let mut inputs = self.inputs(["k", "v"])?;
+        inputs.optional.offsets = self.pair(["cu_seqlens_q", "cu_seqlens_k"])?;
         if settings.dropout_p > 0.0 {
-            call = call.dropout(settings.dropout_p, self.need("rng_state")?);
+            inputs.optional.dropout = Some((settings.dropout_p, self.need("rng_state")?));
         }
-        Ok(call)
+        Ok(Forward::from_inputs(inputs, self.need("out")?).lse(self.get("lse")).options(settings.options))
     }
 
     pub fn backward(&self, settings: &Settings) -> PyResult<Backward> {
@@ -30,10 +29,8 @@ impl Tensors {
     }
 
     pub fn cached(&self, settings: &Settings, serving: &Serving) -> PyResult<Forward> {
-        let call = match self.pair(["k", "v"])? {
-            Some(_) => self.attention(["k", "v"])?.append_to(self.need("k_cache")?, self.need("v_cache")?),
-            None => self.attention(["k_cache", "v_cache"])?,
-        };
+        let appends = self.pair(["k", "v"])?.is_some();
+        let mut inputs = self.inputs(if appends { ["k", "v"] } else { ["k_cache", "v_cache"] })?;
         if settings.dropout_p != 0.0 {
             return Err(PyValueError::new_err(format!("dropout_p is {}; expected 0 with a cache", settings.dropout_p)));
         }
@@ -45,12 +42,14 @@ impl Tensors {
         add("block_table", Cache::block_table);
         add("cache_batch_idx", Cache::batch_idx);
         add("cache_leftpad", Cache::leftpad);
-        let rotary = self.pair(["rotary_cos", "rotary_sin"])?.map(|[cos, sin]| {
+        inputs.optional.cache = Some(cache);
+        inputs.optional.rotary = self.pair(["rotary_cos", "rotary_sin"])?.map(|[cos, sin]| {
             if serving.is_interleaved { Rotary::interleaved(cos, sin) } else { Rotary::halves(cos, sin) }
         });
         let Serving { splits, batch_invariant, max_seqlen_q, .. } = *serving;
         let options = settings.options.splits(splits).batch_invariant(batch_invariant).max_seqlen_q(max_seqlen_q);
-        Ok(call.cache(cache).rotary(rotary).options(options))
+        let call = Forward::from_inputs(inputs, self.need("out")?).lse(self.get("lse")).options(options);
+        Ok(if appends { call.append_to(self.need("k_cache")?, self.need("v_cache")?) } else { call })
     }
 
     /// A caller may give any tensor for the output. Views that are interleaved without meeting count too.
@@ -64,12 +63,17 @@ impl Tensors {
         }
     }
 
-    fn attention(&self, [k, v]: [&str; 2]) -> PyResult<Forward> {
+    /// What all calls have, with the keys and values of these names.
+    fn inputs(&self, [k, v]: [&str; 2]) -> PyResult<Inputs<View>> {
         let keys = self.need(k)?;
-        let call = Forward::new(self.need("q")?, keys, self.need(v)?, self.need("out")?);
-        let [q, k, v] = ["q_descale", "k_descale", "v_descale"].map(|name| self.descale(name, &keys));
-        let call = call.q_descale(q?).k_descale(k?).v_descale(v?);
-        Ok(call.lse(self.get("lse")).alibi_slopes(self.get("alibi_slopes")).sinks(self.get("sinks")))
+        let descale = |name| self.descale(name, &keys);
+        let optional = OptionalInputs {
+            alibi_slopes: self.get("alibi_slopes"),
+            sinks: self.get("sinks"),
+            descales: [descale("q_descale")?, descale("k_descale")?, descale("v_descale")?],
+            ..OptionalInputs::NONE
+        };
+        Ok(Inputs::new(self.need("q")?, keys, self.need(v)?, optional))
     }
 
     /// One element serves every head of `keys`.

@@ -187,7 +187,7 @@ def test_one_module_has_pytorchs_private_names():
 
 def test_a_missing_gpu_is_a_runtime_error():
     with pytest.raises(RuntimeError, match=r"no usable NVIDIA driver|no CUDA device 4096"):
-        _engines.Engine(4096, torch.device("cpu"), {})
+        _engines.Engine(4096, torch.device("cpu"), {}, None, None)
 
 
 def test_the_emulator_warns_once(monkeypatch):

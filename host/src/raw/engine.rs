@@ -1,9 +1,9 @@
 //! The handle that plans and launches.
 
-use super::{Backward, Forward, View, validate};
+use super::prepared::{Pass, Prepared};
+use super::{Backward, Forward, validate};
 use crate::error::{Result, require};
-use crate::{BackwardPlan, Emulator, Limits, Plan, cuda, emulated, plan};
-use ferroflash_emulator::Region;
+use crate::{BackwardPlan, Emulator, Limits, Plan, cuda, plan};
 use std::ffi::c_void;
 use std::sync::Arc;
 
@@ -44,14 +44,14 @@ impl Workspace {
         Self { address, bytes: bytes as u64 }
     }
 
-    /// Its first `needed` bytes.
-    fn first(self, needed: usize) -> Result<Self> {
+    /// Its address, if it has the `needed` bytes.
+    pub(super) fn address(self, needed: usize) -> Result<u64> {
         let bytes = self.bytes;
         require!(bytes >= needed as u64, "the workspace", "{bytes} bytes", "at least {needed}");
         if needed > 0 {
             validate::aligned("the workspace", self.address, validate::ALIGNMENT)?;
         }
-        Ok(Self::new(self.address, needed))
+        Ok(self.address)
     }
 }
 
@@ -112,6 +112,25 @@ impl Engine {
         plan::plan(&validate::forward(call)?, self.limits())
     }
 
+    /// Checks and plans a call once, for a caller that allocates the workspace in between. Not a stable interface.
+    #[doc(hidden)]
+    pub fn prepare<'a>(&'a self, call: &'a Forward) -> Result<Prepared<'a>> {
+        let problem = validate::forward(call)?;
+        Ok(Prepared {
+            backend: &self.backend,
+            pass: Pass::Forward(call, plan::plan(&problem, self.limits())?),
+            problem,
+        })
+    }
+
+    /// As [`Engine::prepare`], for a backward pass.
+    #[doc(hidden)]
+    pub fn prepare_backward<'a>(&'a self, call: &'a Backward) -> Result<Prepared<'a>> {
+        let (problem, gradients) = validate::backward(call)?;
+        let pass = Pass::Backward(call, BackwardPlan::new(&problem, self.limits())?, gradients);
+        Ok(Prepared { backend: &self.backend, problem, pass })
+    }
+
     /// The size of the [`Workspace`] that a call needs.
     pub fn workspace_bytes(&self, call: &Forward) -> Result<usize> {
         Ok(self.plan(call)?.workspace_bytes())
@@ -120,12 +139,7 @@ impl Engine {
     /// Loads the kernels that a call needs into the context that [`Engine::forward`] would use now, without running
     /// them. Loading allocates and may synchronise, so do this before capturing a graph.
     pub fn preload(&self, call: &Forward) -> Result<()> {
-        let problem = validate::forward(call)?;
-        let plan = plan::plan(&problem, self.limits())?;
-        match &self.backend {
-            Backend::Cuda(gpu) => plan.launch(&problem, 0, &mut cuda::Preloader(gpu.enter()?)),
-            Backend::Emulator(_) => Ok(()),
-        }
+        self.prepare(call)?.preload()
     }
 
     /// Queues a forward pass on `stream`; the emulator finishes it before returning.
@@ -143,20 +157,8 @@ impl Engine {
     ///
     /// `stream` must be a live stream of this context, or one of the default streams.
     pub unsafe fn forward(&self, call: &Forward, workspace: Workspace, stream: Stream) -> Result<()> {
-        let problem = validate::forward(call)?;
-        let plan = plan::plan(&problem, self.limits())?;
-        let workspace @ Workspace { address, .. } = workspace.first(plan.workspace_bytes())?;
-        match &self.backend {
-            Backend::Cuda(gpu) => {
-                // SAFETY: the caller vouches for the stream, and for the memory that the plan touches.
-                plan.launch(&problem, address, &mut unsafe { cuda::Launcher::new(gpu.enter()?, stream) })
-            }
-            Backend::Emulator(emulator) => {
-                let memory = regions(call.inputs.all().into_iter(), call.outputs(), workspace);
-                // SAFETY: the caller vouches for these regions.
-                plan.launch(&problem, address, &mut unsafe { emulated::Launcher::new(emulator, memory) })
-            }
-        }
+        // SAFETY: the contracts are the same.
+        unsafe { self.prepare(call)?.launch(workspace, stream) }
     }
 
     /// As [`Engine::plan`], for a backward pass.
@@ -167,12 +169,7 @@ impl Engine {
 
     /// As [`Engine::preload`], for a backward pass.
     pub fn preload_backward(&self, call: &Backward) -> Result<()> {
-        let (problem, gradients) = validate::backward(call)?;
-        let plan = BackwardPlan::new(&problem, self.limits())?;
-        match &self.backend {
-            Backend::Cuda(gpu) => plan.launch(&problem, &gradients, 0, &mut cuda::Preloader(gpu.enter()?)),
-            Backend::Emulator(_) => Ok(()),
-        }
+        self.prepare_backward(call)?.preload()
     }
 
     /// Queues a backward pass, as [`Engine::forward`] does a forward one. [`Engine::plan_backward`] gives the size of
@@ -181,32 +178,9 @@ impl Engine {
     /// # Safety
     /// As [`Engine::forward`]. The gradients of the inputs are the outputs, and all else is an input.
     pub unsafe fn backward(&self, call: &Backward, workspace: Workspace, stream: Stream) -> Result<()> {
-        let (problem, gradients) = validate::backward(call)?;
-        let plan = BackwardPlan::new(&problem, self.limits())?;
-        let workspace @ Workspace { address, .. } = workspace.first(plan.workspace_bytes())?;
-        match &self.backend {
-            Backend::Cuda(gpu) => {
-                // SAFETY: the caller vouches for the stream, and for the memory that the plan touches.
-                plan.launch(&problem, &gradients, address, &mut unsafe { cuda::Launcher::new(gpu.enter()?, stream) })
-            }
-            Backend::Emulator(emulator) => {
-                let memory = regions(call.inputs(), call.outputs(), workspace);
-                // SAFETY: the caller vouches for these regions.
-                plan.launch(&problem, &gradients, address, &mut unsafe { emulated::Launcher::new(emulator, memory) })
-            }
-        }
+        // SAFETY: the contracts are the same.
+        unsafe { self.prepare_backward(call)?.launch(workspace, stream) }
     }
-}
-
-/// The memory that the emulator lets a call touch.
-fn regions(
-    inputs: impl Iterator<Item = View>,
-    outputs: impl Iterator<Item = View>,
-    workspace: Workspace,
-) -> impl Iterator<Item = Region> {
-    let views = inputs.map(|view| (view, false)).chain(outputs.map(|view| (view, true)));
-    let views = views.map(|(view, is_writable)| emulated::region(view.address(), view.span_bytes(), is_writable));
-    views.chain([emulated::region(workspace.address, workspace.bytes, true)])
 }
 
 impl From<Emulator> for Engine {

@@ -7,6 +7,7 @@ mod backward;
 mod engine;
 mod forward;
 mod lists;
+mod prepared;
 pub(crate) mod shapes;
 pub(crate) mod validate;
 mod view;
@@ -17,4 +18,6 @@ pub(crate) use engine::Backend;
 pub use engine::{Engine, Stream, Workspace};
 pub use forward::Forward;
 pub(crate) use lists::{Lists, check_offsets};
+#[doc(hidden)]
+pub use prepared::Prepared;
 pub use view::View;
