@@ -1,18 +1,15 @@
-"""What a model gains in time: a long prefill, and the host's share of a call."""
+"""What a model gains in time: a long prefill."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModel, LlamaConfig
 
-import ferroflash
 from results import OURS
 from table import MISSING, aligned
-from timing import host_us, refusal, timed
+from timing import refusal, timed
 
 HEAD_DIM, GROUP = 128, 4
 # Each back end, and the attention implementation that reaches it. The math one would keep every score in memory.
@@ -64,20 +61,3 @@ def prefill(device: str, tokens: int, layers: int, width: int, runs: int, rest: 
         f"{heads // GROUP} and random bf16 weights; median of {runs}. The difference is that of the outputs, in norm."
     )
     return "\n\n".join([title, aligned(rows), *(["\n".join(gaps)] if gaps else [])])
-
-
-def host_time(device: str, runs: int) -> str:
-    q, k, v = torch.randn(3, 1, 16, 2, HEAD_DIM, device=device, dtype=torch.bfloat16)
-    leaf = q.clone().requires_grad_()
-    lengths = torch.full((1,), 16, device=device, dtype=torch.int32)
-    transposed = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    calls: dict[str, Callable[[], object]] = {
-        "flash_attn_func": partial(ferroflash.flash_attn_func, q, k, v, causal=True),
-        "flash_attn_func, with autograd": partial(ferroflash.flash_attn_func, leaf, k, v, causal=True),
-        "flash_attn_with_kvcache": partial(ferroflash.flash_attn_with_kvcache, q[:, :1], k, v, cache_seqlens=lengths),
-        "scaled_dot_product_attention": partial(ferroflash.scaled_dot_product_attention, *transposed, is_causal=True),
-        "PyTorch's own": partial(scaled_dot_product_attention, *transposed, is_causal=True),
-    }
-    rows = [["call", "us"], *([name, f"{host_us(call, device, runs):.1f}"] for name, call in calls.items())]
-    note = ", which here includes the work itself" if device == "cpu" else ""
-    return f"**Host time** of an eager call{note}.\n\n{aligned(rows)}"

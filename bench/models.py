@@ -59,6 +59,7 @@ def sections(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Itera
         import model_quality as quality
         import model_speed as speed
         import timing
+        from host_time import host_time
     except ImportError as error:
         parser.error(f"it needs torch, transformers and the ferroflash package: {error}")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -85,7 +86,7 @@ def sections(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Itera
         shape = sizes.prefill_tokens, sizes.prefill_layers, sizes.prefill_width
         yield speed.prefill(device, *shape, args.runs, args.rest), True
     if "host" in args.parts:
-        yield speed.host_time(device, args.runs), True
+        yield host_time(device, args.runs), True
     if "eager" in args.parts:
         yield model_eager.eager_models(device, args.tiny, args.runs)
 

@@ -20,6 +20,7 @@ from torch._C import (
 )
 from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._library.fake_impl import allocate_size
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.compiler import is_dynamo_compiling
@@ -75,6 +76,11 @@ def without_default_device(function: Callable[..., T], *arguments: object) -> T:
         return function(*arguments)
     finally:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def unknown_size(fake: Any, least: int) -> Any:
+    """A size that depends on a fake tensor's data. The public way breaks the graph, unless the user sets an option."""
+    return allocate_size(fake.fake_mode.shape_env, least)
 
 
 def apply_node(node: Any, *arguments: object) -> Any:

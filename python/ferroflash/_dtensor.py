@@ -43,7 +43,7 @@ def attend(
         # Ranks that share a tensor but not their work each have a part of its gradient.
         pairs = zip(split.along, placements, strict=True)
         summed = [Partial() if along is not None and own.is_replicate() else own for along, own in pairs]
-        parts[name] = tensor.redistribute(mesh, placements).to_local(grad_placements=summed)
+        parts[name] = _part(tensor, placements, summed)
     if settings.dropout_p:
         parts["rng_state"] = _rng_state(parts["q"], split, mesh)
 
@@ -91,9 +91,16 @@ def _placements(axes: dict[str, int], split: _Split) -> list[Any]:
     return [Shard(axes[along]) if along is not None and along in axes else Replicate() for along in split.along]
 
 
+def _part(tensor: Any, placements: list[Any], of_gradient: list[Any]) -> Tensor:
+    # Where there is nothing to do, the backward pass of `redistribute` can fail in PyTorch 2.7.
+    if list(tensor.placements) != placements or of_gradient != placements:
+        tensor = tensor.redistribute(tensor.device_mesh, placements)
+    return tensor.to_local(grad_placements=of_gradient)
+
+
 def _repeated(tensor: Any, axis: int, copies: int, mesh: Any) -> Any:
     whole = [own if own.is_shard() and own != Shard(axis) else Replicate() for own in tensor.placements]
-    repeated = tensor.redistribute(mesh, whole).to_local().repeat_interleave(copies, axis)
+    repeated = _part(tensor, whole, whole).repeat_interleave(copies, axis)
     shape = [extent * copies if index == axis else extent for index, extent in enumerate(tensor.shape)]
     like = repeated.new_empty(shape, device="meta")
     return DTensor.from_local(repeated, mesh, whole, shape=like.shape, stride=like.stride())

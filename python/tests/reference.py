@@ -1,9 +1,12 @@
 """Attention in plain PyTorch, and the accuracy rule."""
 
+import os
+from datetime import timedelta
 from itertools import pairwise
 
 import pytest
 import torch
+import torch.distributed as dist
 
 only_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
@@ -118,6 +121,24 @@ def results_and_gradients(function, inputs):
 def compiled(function, backend="aot_eager", **options):
     torch.compiler.reset()
     return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def in_processes(function, size, folder, backend="gloo"):
+    """Calls `function(rank, size, device)` on each rank of a process group on loopback."""
+    torch.multiprocessing.spawn(_process, (function, size, folder / "store", backend), size)
+
+
+def _process(rank, function, size, store, backend):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank)
+    function(rank, size, device)
+    dist.barrier()
+    os._exit(0)  # Taking gloo's groups apart can hang in PyTorch 2.7.
 
 
 def assert_equal(ours, expected):

@@ -1,8 +1,6 @@
 """Ring attention in several processes on loopback, against one process."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from queue import Queue
 
 import pytest
@@ -12,6 +10,7 @@ import torch.distributed as dist
 from ferroflash import flash_attn_func
 from ferroflash._arguments import Settings
 from ferroflash.distributed import _attention, _zigzag, gather, ring_attention, shard
+from reference import in_processes
 
 LENGTH = 40
 CASES = [
@@ -48,14 +47,7 @@ def check_ring(device, group=None, cases=CASES):
         assert_same([gather(x, group=group) for x in parts], expected)
 
 
-def process(rank, size, backend, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    device = torch.device("cuda", rank) if backend == "nccl" else torch.device("cpu")
-    if backend == "nccl":
-        torch.cuda.set_device(device)
-    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank)
-
+def process(rank, size, device):
     positions = torch.arange(4 * size, device=device)
     last = 4 * size - 2 * rank
     assert shard(positions, 0).tolist() == [2 * rank, 2 * rank + 1, last - 2, last - 1]
@@ -73,14 +65,13 @@ def process(rank, size, backend, store):
     check_ring(device, groups[rank % 2], CASES[:1])
     with pytest.raises(ValueError, match="does not include"):
         shard(x, group=groups[1 - rank % 2])
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(("backend", "size"), [("gloo", 2), ("gloo", 4), ("nccl", 2)])
 def test_processes_match_one(backend, size, tmp_path):
     if backend == "nccl" and torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
-    torch.multiprocessing.spawn(process, (size, backend, tmp_path / "store"), size)
+    in_processes(process, size, tmp_path, backend)
 
 
 class ThreadRing:

@@ -1,7 +1,5 @@
 """DTensors in four processes on loopback, against one process."""
 
-import os
-from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -11,7 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 from torch.distributed.tensor.debug import CommDebugMode
 
 from ferroflash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, scaled_dot_product_attention
-from reference import assert_equal, compiled, ints, qkv, randn
+from reference import assert_equal, compiled, in_processes, ints, qkv, randn
 
 BATCH, LENGTH, HEADS, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
 
@@ -77,16 +75,11 @@ def check_dropout(mesh, rank):
         flash_attn_func(*inputs, out=inputs[0])
 
 
-def process(rank, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=120), 4, rank)
+def process(rank, size, device):
     mesh = init_device_mesh("cpu", (2, 2))
     check_splits(mesh)
     check_dropout(mesh, rank)
-    dist.destroy_process_group()
 
 
 def test_a_mesh_of_two_by_two_matches_one_process(tmp_path):
-    torch.multiprocessing.spawn(process, (tmp_path / "store",), 4)
+    in_processes(process, 4, tmp_path)

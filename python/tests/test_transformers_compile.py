@@ -8,6 +8,7 @@ pytest.importorskip("transformers")
 import transformers
 from transformers import AutoModel
 
+from reference import only_cuda
 from tiny_models import LENGTH, assert_near, assert_same_generation, assert_same_pass, models, padding, tokens
 
 
@@ -47,11 +48,15 @@ def test_an_encoder_with_a_window(device):
     assert_near(on_operators(ours, **inputs)[0][kept], eager(**inputs)[0][kept])
 
 
-@pytest.mark.parametrize(("kind", "how"), [("llama", "positions"), ("mistral", "a cache"), ("llama", "offsets")])
+@pytest.mark.parametrize(
+    ("kind", "how"), [("llama", "positions"), ("mistral", "a cache"), ("llama", "offsets"), ("llama", "inductor")]
+)
 def test_one_graph_serves_any_packing(device, kind, how):
+    if how == "inductor" and device == "cpu":
+        pytest.skip("inductor takes a minute on a CPU")
     if how == "a cache" and transformers.__version__.startswith("4."):
         pytest.skip("transformers 4 cannot make a cache within a graph")
-    ours, eager = compiled(kind, device, use_cache=how == "a cache")
+    ours, eager = compiled(kind, device, "inductor" if how == "inductor" else "aot_eager", use_cache=how == "a cache")
     ids = tokens(device, 1)
     packings = [[3, 1, 8], [5, 5, 2]] if how == "offsets" else [[3, 1, 8], [LENGTH], [1] * LENGTH]
     for lengths in packings:
@@ -64,15 +69,28 @@ def test_one_graph_serves_any_packing(device, kind, how):
             assert_near(on_operators(ours, ids, **inputs).logits, expected)
 
 
-def test_lengths_that_vary_and_too_many_sequences(device):
+def test_lengths_that_vary_and_a_sequence_for_each_token(device):
     ours, eager = compiled("llama", device, "eager")
     for length in (70, 80, 90):
         ids, positions = tokens(device, 1, length), torch.arange(length, device=device)[None]
         inputs = {"input_ids": ids, "position_ids": positions % 2}
         with torch.compiler.set_stance("fail_on_recompile" if length == 90 else "default"):
             assert_near(on_operators(ours, **inputs).logits, eager(**inputs).logits)
-    with pytest.raises(ValueError, match=r"too many sequences.*pass cu_seq_lens_q"):
-        ours(input_ids=ids, position_ids=positions * 0)
+    alone = on_operators(ours, input_ids=ids, position_ids=positions * 0).logits
+    assert_near(alone[0], eager(ids.T).logits[:, 0])
+
+
+@only_cuda
+def test_a_cuda_graph_serves_any_packing(device):
+    ours, eager = models("llama", device, num_hidden_layers=1, use_cache=False)
+    ids, positions, graph = tokens(device, 1), torch.arange(LENGTH, device=device)[None], torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        ours(ids, position_ids=positions % 5)
+        with torch.cuda.graph(graph):
+            logits = ours(ids, position_ids=positions).logits
+        positions %= 5
+        graph.replay()
+        assert_near(logits, torch.cat([eager(part).logits for part in ids.split(5, 1)], 1))
 
 
 def test_a_graph_refuses_holes_under_a_window(device):

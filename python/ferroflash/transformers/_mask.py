@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ._offsets import offsets_of
 from ._pattern import MaskFunction, Pattern, read
-from ._plan import Shape, is_traced, offsets_of, plan
+from ._plan import Shape, is_traced, plan
 from ._refusals import checked, describe, inexpressible
 from ._routes import OPEN, Dense, Packed, Refused, Route
 

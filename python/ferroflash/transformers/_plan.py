@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ._offsets import offsets_of
 from ._pattern import Pattern
 from ._refusals import checked, describe, is_capturing
 from ._routes import OPEN, Dense, Gathered, Packed, Refused, Route, Runs, Window, packing_of
@@ -11,14 +12,6 @@ from ._routes import OPEN, Dense, Gathered, Packed, Refused, Route, Runs, Window
 Shape = tuple[int, int, int, int]
 
 HOLES = describe("a sliding window over an attention_mask with padding between tokens")
-# A traced graph has room for a fixed number of sequences. The kernels visit the empty ones too, so a place for each
-# token would cost several times the attention itself.
-TOKENS_PER_SEQUENCE, FEWEST_SEQUENCES = 16, 64
-CROWDED = (
-    "position_ids start too many sequences for torch.compile or a CUDA graph, which take one for each row and one "
-    f"more for every {TOKENS_PER_SEQUENCE} tokens, or {FEWEST_SEQUENCES} more if that is greater; pass cu_seq_lens_q "
-    "and cu_seq_lens_k, or number the padding as one sequence"
-)
 
 
 def plan(pattern: Pattern, shape: Shape, used: int | Tensor, padding: Tensor | None, device: torch.device) -> Route:
@@ -51,17 +44,6 @@ def plan(pattern: Pattern, shape: Shape, used: int | Tensor, padding: Tensor | N
 def is_traced(tensor: Tensor) -> bool:
     """Whether what is done now will be repeated on other values."""
     return bool(torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing(tensor))
-
-
-def offsets_of(starts: Tensor) -> Tensor:
-    """The offsets of the sequences that begin with each row, and where `starts` (batch, length - 1) is set after it."""
-    batch, starts = starts.shape[0], pad(starts, (1, 0), value=True).flatten()
-    if not is_traced(starts):
-        return pad(starts, (0, 1), value=True).nonzero().flatten().int()
-    tokens, numbers = starts.shape[0], starts.cumsum(0)
-    room = min(tokens, batch + max(tokens // TOKENS_PER_SEQUENCE, FEWEST_SEQUENCES))
-    offsets = torch.searchsorted(numbers, torch.arange(1, room + 2, device=starts.device), out_int32=True)
-    return offsets if room == tokens else checked(offsets, numbers[-1] > room, CROWDED)
 
 
 def _around_padding(causal: bool, window: Window, shape: Shape, used: int | Tensor, padding: Tensor) -> Route:
