@@ -1,12 +1,12 @@
 """The host's time for one tiny eager call, beside PyTorch's own and the least that Python allows."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 import ferroflash
 from cases import DATA, Shape
@@ -20,13 +20,13 @@ class Floor(torch.autograd.Function):  # type: ignore[misc]
     """Allocates and saves what attention does, and launches nothing."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, lse = torch.empty_like(q), torch.empty(*q.shape[:3], dtype=torch.float32, device=q.device)
         ctx.save_for_backward(q, k, v, out, lse)
         return out
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: FunctionCtx, _: Tensor) -> tuple[Tensor, ...]:
         q, k, v, *_rest = ctx.saved_tensors
         return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
 
@@ -61,7 +61,7 @@ def host_time(device: str, runs: int) -> str:
     return f"**Host time** of an eager call{note}; median of {runs} turns. Less is better.\n\n{aligned(rows)}"
 
 
-def medians(calls: dict[str, Callable[[], object]], device: str, runs: int) -> dict[str, float]:
+def medians(calls: Mapping[str, Callable[[], object]], device: str, runs: int) -> dict[str, float]:
     """The calls take turns, since a host's speed drifts."""
     turns = [{name: host_us(call, device, 1) for name, call in calls.items()} for _ in range(runs)]
     return {name: statistics.median(turn[name] for turn in turns) for name in calls}
