@@ -119,17 +119,22 @@ pub unsafe fn attend<C: Config>(
         let mut first = if warps.attends() { warps.key_warp * C::Step::N as u32 } else { C::Keys::N as u32 };
         while first < C::Keys::N as u32 {
             let start = block * C::Keys::N as u32 + first;
-            let mut scores = dot_products::<C>(q, stage(block).k.part(first));
+            let (k, v) = (stage(block).k.part(first), stage(block).v.part::<C::Step>(first));
+            first += warps.key_warps * C::Step::N as u32;
+            // A split has the keys that any query of its sequence sees, and hidden ones would take the slow product.
+            if mask.is_far_from::<C::Step>(start) {
+                continue;
+            }
+            let mut scores = dot_products::<C>(q, k);
             score_mod.apply::<_, true>(&mut scores, mask.rows, start);
             mask.apply(&mut scores, start, f32::NEG_INFINITY);
             let p = softmax.update(scores, &score_mod, DropoutMask::ALL);
-            let (v, care) = (stage(block).v.part::<C::Step>(first), (is_long, params.zero));
+            let care = (is_long, params.zero);
             if C::IS_FP8 {
                 mask.add_product(&mut values, p, &widening::Widened(v, C::FAMILY), start, care);
             } else {
                 mask.add_product(&mut values, p, &v.cast::<C::Element>(), start, care);
             }
-            first += warps.key_warps * C::Step::N as u32;
         }
     }
 

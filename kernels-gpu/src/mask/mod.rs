@@ -79,6 +79,14 @@ impl Mask {
         (start as i32 <= lowest.union.last) & ((start + W::N as u32) as i32 > self.union.first)
     }
 
+    /// Whether the block of keys from `start` lies so far from what all rows see that none sees any of it. That holds
+    /// for most of the blocks that [`Self::sees_any`] denies, and takes no further registers.
+    #[inline]
+    pub fn is_far_from<W: Extent>(&self, start: u32) -> bool {
+        // From one row to the next, a range's ends move by at most one key.
+        (start as i32 - 15 > self.common.last) | ((start + W::N as u32 + 15) as i32 <= self.common.first)
+    }
+
     /// Replaces the scores of hidden keys by `hidden`. It selects and never adds, so a NaN there has no effect.
     ///
     /// # Safety
