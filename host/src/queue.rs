@@ -20,3 +20,22 @@ pub(crate) trait Queue {
         self.launch(kernel, grid, params)
     }
 }
+
+/// Notes the kernels that would run, and does nothing.
+#[derive(Default)]
+pub(crate) struct Names(pub Vec<&'static str>);
+
+impl Queue for Names {
+    fn tensor_map(&mut self, _: &TensorMapSpec) -> Result<[u64; 16]> {
+        Ok([0; 16])
+    }
+
+    fn zero(&mut self, _: u64, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn launch<P: Copy>(&mut self, kernel: &'static Kernel, grid: u32, _: &P) -> Result<()> {
+        self.0.extend((grid > 0).then_some(kernel.name));
+        Ok(())
+    }
+}

@@ -76,7 +76,7 @@ impl Engine {
     /// Queues the call, or on the emulator runs it. Other Python threads go on meanwhile.
     fn launch(&self, py: Python<'_>, call: &Prepared, report: Report) -> PyResult<()> {
         if let Some(report) = report {
-            report.call1((call.kernels(),))?;
+            report.call1((guarded(|| call.kernels())?,))?;
         }
         let bytes = call.workspace_bytes();
         let memory = (bytes > 0).then(|| self.allocate.bind(py).call1((bytes,))).transpose()?;

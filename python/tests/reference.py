@@ -137,8 +137,13 @@ def _process(rank, function, size, store, backend):
         torch.cuda.set_device(device)
     dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank)
     function(rank, size, device)
+    leave_process_group()
+
+
+def leave_process_group():
+    """Ends the process, since taking gloo's groups apart can hang in PyTorch 2.7."""
     dist.barrier()
-    os._exit(0)  # Taking gloo's groups apart can hang in PyTorch 2.7.
+    os._exit(0)
 
 
 def assert_equal(ours, expected):

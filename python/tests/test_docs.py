@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 import ferroflash
+from reference import leave_process_group
 
 ROOT = Path(__file__).resolve().parents[2]
 if not (ROOT / "docs" / "python.md").is_file():
@@ -85,7 +86,9 @@ def process(rank, name, store):
     torch.set_num_threads(1)
     meeting = {"init_method": f"file://{store}", "timeout": timedelta(seconds=120), "world_size": RANKS, "rank": rank}
     with mock.patch.object(dist, "init_process_group", partial(dist.init_process_group, **meeting)):
-        run(name, "cpu")
+        with mock.patch.object(dist, "destroy_process_group"):
+            run(name, "cpu")
+    leave_process_group()
 
 
 @pytest.mark.parametrize("name", DISTRIBUTED)

@@ -2,7 +2,7 @@
 
 use super::{Backend, Backward, Forward, Stream, View, Workspace};
 use crate::problem::{Gradients, Problem};
-use crate::queue::Queue;
+use crate::queue::{Names, Queue};
 use crate::{BackwardPlan, Plan, Result, cuda, emulated};
 use ferroflash_emulator::Region;
 
@@ -27,12 +27,10 @@ impl Prepared<'_> {
         }
     }
 
-    /// The names of its main kernels.
-    pub fn kernels(&self) -> Vec<&'static str> {
-        match &self.pass {
-            Pass::Forward(_, plan) => vec![plan.kernel()],
-            Pass::Backward(_, plan, _) => plan.kernels().collect(),
-        }
+    /// The names of all its kernels, in the order of their launches.
+    pub fn kernels(&self) -> Result<Vec<&'static str>> {
+        let mut names = Names::default();
+        self.queue(0, &mut names).map(|()| names.0)
     }
 
     /// Queues the call.
