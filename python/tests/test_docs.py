@@ -85,9 +85,11 @@ def process(rank, name, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     meeting = {"init_method": f"file://{store}", "timeout": timedelta(seconds=120), "world_size": RANKS, "rank": rank}
-    with mock.patch.object(dist, "init_process_group", partial(dist.init_process_group, **meeting)):
-        with mock.patch.object(dist, "destroy_process_group"):
-            run(name, "cpu")
+    with (
+        mock.patch.object(dist, "init_process_group", partial(dist.init_process_group, **meeting)),
+        mock.patch.object(dist, "destroy_process_group"),
+    ):
+        run(name, "cpu")
     leave_process_group()
 
 
