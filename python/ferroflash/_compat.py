@@ -83,6 +83,11 @@ def unknown_size(fake: Any, least: int) -> Any:
     return allocate_size(fake.fake_mode.shape_env, least)
 
 
+def store_of(group: Any) -> Any:
+    """The store at which a process group's ranks meet. PyTorch 2.7 has no public way to it."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
 def apply_node(node: Any, *arguments: object) -> Any:
     """Applies a `Node` in an operator's autograd kernel, where it serves one level of `torch.func`."""
     with enable_single_level_autograd_function():

@@ -1,15 +1,13 @@
-"""Ring attention in several processes on loopback, against one process."""
+"""Ring and Ulysses attention in several processes on loopback, against one process."""
 
-from concurrent.futures import ThreadPoolExecutor
-from queue import Queue
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from ferroflash import flash_attn_func
-from ferroflash._arguments import Settings
-from ferroflash.distributed import _attention, _zigzag, gather, ring_attention, shard
+from ferroflash.distributed import gather, ring_attention, shard, ulysses_attention
 from reference import in_processes
 
 LENGTH = 40
@@ -40,10 +38,10 @@ def assert_same(results, expected):
         torch.testing.assert_close(result, right, rtol=0, atol=min(tolerance, 0.01) if right.ndim == 3 else tolerance)
 
 
-def check_ring(device, group=None, cases=CASES):
+def check(device, group=None, cases=CASES, attend=ring_attention):
     for dtype, options in cases:
         inputs, expected = problem(device, dtype, options)
-        parts = differentiate(ring_attention, *(shard(x, group=group) for x in inputs), group=group, **options)
+        parts = differentiate(attend, *(shard(x, group=group) for x in inputs), group=group, **options)
         assert_same([gather(x, group=group) for x in parts], expected)
 
 
@@ -60,9 +58,21 @@ def process(rank, size, device):
     with pytest.raises(ValueError, match="softcap"):  # After a transfer has begun; the ring must go on working.
         ring_attention(x, x, x, softcap=-1.0)
 
-    check_ring(device)
+    for attend in (ring_attention, ulysses_attention):
+        with pytest.raises(ValueError, match="causal is False on rank 0 and True on rank 1"):
+            attend(x, x, x, causal=rank == 1)
+        with pytest.raises((TypeError, ValueError), match="v is of type NoneType"):
+            attend(x, x, x if rank else None)
+
+    check(device)
+    check(device, cases=[(torch.float16, {"causal": True, "window_size": (3, 0)})])
+    check(device, cases=CASES[:1], attend=ulysses_attention)
     groups = [dist.new_group(range(parity, size, 2)) for parity in range(2)]
-    check_ring(device, groups[rank % 2], CASES[:1])
+    # As under NCCL, where the ranks compare their calls over a group of our own.
+    with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
+        check(device, groups[rank % 2], CASES[:1])
+        with pytest.raises(ValueError, match=r"softcap is 0\.0 on rank 0 and 1\.0 on rank 1"):
+            ring_attention(x, x, x, softcap=rank)
     with pytest.raises(ValueError, match="does not include"):
         shard(x, group=groups[1 - rank % 2])
 
@@ -72,43 +82,6 @@ def test_processes_match_one(backend, size, tmp_path):
     if backend == "nccl" and torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
     in_processes(process, size, tmp_path, backend)
-
-
-class ThreadRing:
-    """A ring of threads, which can share one GPU."""
-
-    def __init__(self, rank, queues):
-        self.rank, self.size, self.queues = rank, len(queues), queues
-
-    def send(self, tensors):
-        self.queues[(self.rank + 1) % self.size].put([x.clone() for x in tensors])
-        received = self.queues[self.rank].get(timeout=60)
-        return lambda: received
-
-
-def test_three_ranks_on_one_device(device):
-    inputs, _ = problem(device, torch.bfloat16, {})
-    inputs = [x[:, :36] for x in inputs]
-    expected = differentiate(flash_attn_func, *inputs, causal=True)
-    rows = [[*range(6 * rank, 6 * rank + 6), *range(30 - 6 * rank, 36 - 6 * rank)] for rank in range(3)]
-    queues = [Queue() for _ in rows]
-
-    def run(rank):
-        q, k, v, dout, dlse = (x[:, rows[rank]] for x in inputs)
-        call = ThreadRing(rank, queues), Settings(causal=True)
-        out, lse = _attention.forward(q, k, v, *call)
-        return [out, lse.mT, *_attention.backward(dout, dlse.mT, [q, k, v, out, lse], *call)]
-
-    with ThreadPoolExecutor(3) as pool:
-        for own, results in zip(rows, pool.map(run, range(3)), strict=True):
-            assert_same(results, [x[:, own] for x in expected])
-
-
-def test_causal_work_is_even():
-    for rank in range(4):
-        for source in set(range(4)) - {rank}:
-            rows, columns = _zigzag.visible(rank, source, 8, True)
-            assert len(range(8)[rows]) * len(range(8)[columns]) == 32
 
 
 def test_a_process_group_is_needed():

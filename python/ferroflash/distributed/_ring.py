@@ -1,10 +1,16 @@
-"""Passes tensors from each rank to the next."""
+"""Moves tensors between the ranks of a process group."""
 
 from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from .. import _compat
+
+_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Ring:
@@ -17,13 +23,13 @@ class Ring:
         if self.rank < 0:
             raise ValueError(f"group does not include this process, rank {dist.get_rank()}; only its members may call")
 
-    def send(self, tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
-        """Starts a transfer. The function that it returns waits for the previous rank's tensors."""
-        if self.size == 1 or not tensors:
+    def send(self, tensors: list[Tensor], distance: int) -> Callable[[], list[Tensor]]:
+        """Starts a transfer to the rank `distance` ahead. The function that it returns waits for what comes here."""
+        if distance % self.size == 0:
             return lambda: tensors
         outgoing = [x.contiguous() for x in tensors]
         incoming = [torch.empty_like(x) for x in outgoing]
-        after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        after, before = (self.rank + distance) % self.size, (self.rank - distance) % self.size
         operations = [dist.P2POp(dist.isend, x, group=self.group, group_peer=after) for x in outgoing]
         operations += [dist.P2POp(dist.irecv, x, group=self.group, group_peer=before) for x in incoming]
         requests = dist.batch_isend_irecv(operations)
@@ -35,3 +41,27 @@ class Ring:
             return incoming
 
         return wait
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Sends `x[r]` to rank r, and returns what each rank sent here."""
+        outgoing = x.contiguous()
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        return incoming
+
+    def gather_on_host(self, message: bytes) -> list[bytes]:
+        """Every rank's message. All have one length. This waits for the other processes, but for no GPU."""
+        own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        self._host_group().allgather([parts], [own]).wait()
+        return [bytes(part.tolist()) for part in parts]
+
+    def _host_group(self) -> Any:
+        group: Any = dist.group.WORLD if self.group is None else self.group
+        if "cpu:gloo" in dist.get_backend_config(group):
+            return group
+        if group not in _host_groups:
+            # `new_group` would need the processes outside this group, or equal counts of groups on those inside it.
+            store = dist.PrefixStore("ferroflash", _compat.store_of(group))
+            _host_groups[group] = dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
+        return _host_groups[group]

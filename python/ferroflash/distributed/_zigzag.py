@@ -28,12 +28,23 @@ def gather(x: Tensor, dim: int = 1, group: "dist.ProcessGroup | None" = None) ->
     return torch.cat([*early, *reversed(late)], dim)
 
 
-def visible(rank: int, source: int, length: int, causal: bool) -> tuple[slice, slice]:
-    """The queries of `rank` and the keys of `source` that meet. Only a rank's own keys need the causal mask."""
-    everything = slice(None)
-    if not causal or source == rank:
-        return everything, everything
-    return (everything, slice(length // 2)) if source < rank else (slice(length // 2, None), everything)
+def spans(rank: int, size: int, length: int) -> tuple[range, range]:
+    """The positions in the whole sequence of the two chunks that make up a rank's `length` tokens."""
+    chunk = length // 2
+    early, late = rank * chunk, (2 * size - 1 - rank) * chunk
+    return range(early, early + chunk), range(late, late + chunk)
+
+
+def to_chunks(parts: Tensor) -> Tensor:
+    """From (ranks, batch, length, ...) to (2 * ranks, batch, length / 2, ...), in the order of the sequence."""
+    early, late = parts.unflatten(2, (2, parts.shape[2] // 2)).unbind(2)
+    return torch.cat([early, late.flip(0)])
+
+
+def to_parts(chunks: Tensor) -> Tensor:
+    """The inverse of `to_chunks`."""
+    early, late = chunks.chunk(2)
+    return torch.cat([early, late.flip(0)], 2)
 
 
 def _chunks(x: Tensor, dim: int, count: int) -> tuple[Tensor, ...]:
