@@ -23,7 +23,7 @@ impl Plan {
 }
 
 pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
-    let Problem { sizes, options, .. } = problem;
+    let Problem { sizes, .. } = problem;
     let (seqlen_q, heads) = (sizes.seqlen_q as u64, sizes.heads as u64);
     Forward {
         q: problem.q,
@@ -38,10 +38,7 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
         },
         redone: 0,
         schedule,
-        window: Window {
-            left: bound(options.window.0),
-            right: if options.causal { 0 } else { bound(options.window.1) },
-        },
+        window: window(problem),
         score_mod: ScoreMod::new(
             problem.scale,
             problem.softcap,
@@ -60,6 +57,11 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
             ..Fp8::default()
         },
     }
+}
+
+pub(super) fn window(problem: &Problem) -> Window {
+    let options = &problem.options;
+    Window { left: bound(options.window.0), right: if options.causal { 0 } else { bound(options.window.1) } }
 }
 
 fn bound(keys: Option<usize>) -> i32 {

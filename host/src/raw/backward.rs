@@ -40,6 +40,11 @@ impl Backward {
         Self { is_partial, ..self }
     }
 
+    pub(super) fn with_whole_tiles(mut self) -> Self {
+        self.forward.options.overrides.parts = Some([1, 1]);
+        self
+    }
+
     pub(super) fn inputs(&self) -> impl Iterator<Item = View> {
         self.forward.inputs.all().into_iter().chain(self.forward.outputs()).chain([self.dout]).chain(self.dlse)
     }

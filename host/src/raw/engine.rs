@@ -178,8 +178,15 @@ impl Engine {
     /// # Safety
     /// As [`Engine::forward`]. The gradients of the inputs are the outputs, and all else is an input.
     pub unsafe fn backward(&self, call: &Backward, workspace: Workspace, stream: Stream) -> Result<()> {
+        let (mut prepared, whole);
+        prepared = self.prepare_backward(call)?;
+        // The first release documented a size without room for partial gradients.
+        if workspace.bytes < prepared.workspace_bytes() as u64 {
+            whole = call.with_whole_tiles();
+            prepared = self.prepare_backward(&whole)?;
+        }
         // SAFETY: the contracts are the same.
-        unsafe { self.prepare_backward(call)?.launch(workspace, stream) }
+        unsafe { prepared.launch(workspace, stream) }
     }
 }
 

@@ -2,17 +2,19 @@
 //! they work on the current one.
 
 use super::gradients::Gradients;
+use super::side::Side;
 use super::stats::{BlockStats, RowStats};
-use super::step::{Block, Fragment, LeftOperand, is_fused};
-use super::{Config, Params};
+use super::step::{Block, Fragment, LeftOperand, Scores, is_fused};
+use super::{Config, Params, split};
 use crate::arch;
 use crate::kernel::Family;
 use crate::mask::KeyBlocks;
+use crate::schedule::queue::Job;
 use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, uniform, warp};
 use crate::work::{SharedRows, WorkTile};
 
-type StationaryTile<C> = Shared<<C as Config>::Element, <C as Config>::Rows, <C as Config>::Dim>;
-type StreamedTile<C> = Shared<<C as Config>::Element, <C as Config>::Block, <C as Config>::Dim>;
+type Stationary<C> = Side<C, <C as Config>::Rows>;
+type Streamed<C> = Side<C, <C as Config>::Block>;
 
 pub const FAMILY: Family = Family::Sm80;
 pub const BLOCKS: u32 = 2;
@@ -23,25 +25,18 @@ pub(crate) const fn threads<C: Config>() -> u32 {
 }
 
 const fn stage_bytes<C: Config>() -> u32 {
-    2 * StreamedTile::<C>::BYTES + if C::PASS.is_over_keys() { BlockStats::bytes::<C::Block>() } else { 0 }
+    Streamed::<C>::BYTES + if C::PASS.is_over_keys() { BlockStats::bytes::<C::Block>() } else { 0 }
 }
 
 /// The shared memory of a CTA: its stationary rows, two stages, and each warp's tile.
 pub(crate) const fn shared_bytes<C: Config>() -> u32 {
-    C::PASS.stationary_tensors() * StationaryTile::<C>::BYTES + 2 * stage_bytes::<C>() + C::PASS.warps * WorkTile::BYTES
+    Stationary::<C>::STATIONARY_BYTES + 2 * stage_bytes::<C>() + C::PASS.warps * WorkTile::BYTES
 }
 
 #[inline]
-fn stationary_tile<C: Config>(index: u32) -> StationaryTile<C> {
-    Shared::at(arch::shared_base() + index * StationaryTile::<C>::BYTES)
-}
-
-#[inline]
-fn stage<C: Config>(step: u32) -> ([StreamedTile<C>; 2], BlockStats) {
-    let first =
-        arch::shared_base() + C::PASS.stationary_tensors() * StationaryTile::<C>::BYTES + step % 2 * stage_bytes::<C>();
-    let at = |index: u32| first + index * StreamedTile::<C>::BYTES;
-    ([Shared::at(at(0)), Shared::at(at(1))], BlockStats(at(2)))
+fn stage<C: Config>(step: u32) -> (Streamed<C>, BlockStats) {
+    let first = arch::shared_base() + Stationary::<C>::STATIONARY_BYTES + step % 2 * stage_bytes::<C>();
+    (Side::at(first), BlockStats(first + Streamed::<C>::BYTES))
 }
 
 /// One thread of the kernel.
@@ -53,12 +48,14 @@ fn stage<C: Config>(step: u32) -> ([StreamedTile<C>; 2], BlockStats) {
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
     let (count, size) = (C::PASS.fragments, C::Block::N as u32);
-    let blocks = params.window.blocks(&tile, params.schedule.tile_tokens, size);
+    let Some((Job { tile, blocks }, part)) = split::job(params, C::PASS.is_over_keys(), size, tile) else { return };
     let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * WorkTile::BYTES;
-    tile.store_for_warp(address);
-    for i in 0..C::PASS.stationary_tensors() as usize {
-        let source = |_, row| (tile.query_address(&params.stationary[i], tile.query(row)), true);
-        stationary_tile::<C>(i as u32).copy_rows(Threads::all(threads::<C>()), params.dims[i], source);
+    tile.store_for_warp(address, part);
+    let (stationary, all) = (Stationary::<C>::at(arch::shared_base()), Threads::all(threads::<C>()));
+    let source = |i: usize| move |_, row| (tile.query_address(&params.stationary[i], tile.query(row)), true);
+    stationary.first.copy_rows(all, params.dims[0], source(0));
+    if C::PASS.computes_ds() {
+        stationary.second.copy_rows(all, params.dims[1], source(1));
     }
     start_loading::<C>(params, address, 0, (0, blocks.first()));
     finish_loading::<C>(address, 0, fetch_stats::<C>(params, address, (0, blocks.first())));
@@ -79,10 +76,10 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         let may_skip = C::Rows::N > C::Block::N;
         let row_stats = if !may_skip || fragments[0].mask.sees_any::<C::Block>(&fragments[count - 1].mask, start) {
             let operands =
-                left_operands(&mut fragments, &mut gradients, first_row, streamed, Block { start, head, stats });
+                left_operands(&mut fragments, &mut gradients, first_row, &streamed, Block { start, head, stats });
             // Here the load has free registers, and the products hide its latency.
             let row_stats = fetch();
-            accumulate(&mut gradients, &operands, streamed);
+            accumulate(&mut gradients, &operands, &streamed);
             row_stats
         } else {
             fetch()
@@ -106,26 +103,20 @@ unsafe fn left_operands<C: Config>(
     fragments: &mut [Fragment<C>; 2],
     gradients: &mut [Gradients<C>; 2],
     first_row: u32,
-    streamed: [StreamedTile<C>; 2],
+    streamed: &Streamed<C>,
     block: Block,
 ) -> [[LeftOperand<C>; 2]; 2] {
     let count = C::PASS.fragments;
-    let product = |index: usize| {
-        let (stationary, mut product) =
-            (stationary_tile::<C>(index as u32).part::<N<32>>(first_row), [Accumulator::zero(); 2]);
-        warp::add_transposed_product(
-            &mut product,
-            count,
-            |i, step| stationary.left_operand(16 * i as u32, step),
-            streamed[index],
-        );
-        product
+    let stationary = Stationary::<C>::at(arch::shared_base());
+    let mut p = product::<C, _>(stationary.first.part(first_row), streamed.first);
+    let dp = match C::PASS.computes_ds() {
+        true => product::<C, _>(stationary.second.part(first_row), streamed.second),
+        false => [Accumulator::zero(); 2],
     };
-    let (mut p, dp) = (product(0), if C::PASS.computes_ds() { product(1) } else { [Accumulator::zero(); 2] });
     let mut operands = [[Operand::zero(); 2]; 2];
     for i in 0..count {
         fragments[i].begin(&mut p[i], block);
-        [operands[0][i], operands[1][i]] = fragments[i].differentiate(p[i], dp[i], block, &mut gradients[i].0[0]);
+        [operands[0][i], operands[1][i]] = fragments[i].differentiate(p[i], dp[i], block, &mut gradients[i].first);
     }
     operands
 }
@@ -134,14 +125,32 @@ unsafe fn left_operands<C: Config>(
 unsafe fn accumulate<C: Config>(
     gradients: &mut [Gradients<C>; 2],
     operands: &[[LeftOperand<C>; 2]; 2],
-    streamed: [StreamedTile<C>; 2],
+    streamed: &Streamed<C>,
 ) {
-    for (index, is_computed) in [(0, C::PASS.computes_ds()), (1, C::PASS.computes_dv())] {
-        if is_computed {
-            let sums = gradients.each_mut().map(|gradients| &mut gradients.0[index]);
-            warp::add_product(sums, C::PASS.fragments, &operands[index], streamed[index]);
-        }
+    if C::PASS.computes_ds() {
+        let sums = gradients.each_mut().map(|gradients| &mut gradients.first);
+        warp::add_product(sums, C::PASS.fragments, &operands[0], streamed.first);
     }
+    if C::PASS.computes_dv() {
+        let sums = gradients.each_mut().map(|gradients| &mut gradients.second);
+        warp::add_product(sums, C::PASS.fragments, &operands[1], streamed.second);
+    }
+}
+
+/// The dot products of a warp's rows with a block.
+#[inline]
+unsafe fn product<C: Config, K: Extent>(
+    rows: Shared<C::Element, N<32>, K>,
+    streamed: Shared<C::Element, C::Block, K>,
+) -> [Scores<C>; 2] {
+    let mut product = [Accumulator::zero(); 2];
+    warp::add_transposed_product(
+        &mut product,
+        C::PASS.fragments,
+        |i, step| rows.left_operand(16 * i as u32, step),
+        streamed,
+    );
+    product
 }
 
 /// Starts copying a block of a head, with zeros past the sequence's end.
@@ -152,11 +161,10 @@ unsafe fn start_loading<C: Config>(params: &Params, tile_address: u32, step: u32
         (WorkTile::load(tile_address).0, WorkTile::opaque_zero(tile_address));
     let threads = Threads { count: threads::<C>(), index: arch::thread_idx() + zero };
     let (head, start) = (tile.kv_head * params.heads + head, block * C::Block::N as u32);
-    for i in 0..2 {
-        let (tensor, rows) = (&params.streamed[i], sequence.keys.saturating_sub(start));
-        let first = tensor.row(sequence.cache_row, sequence.first_key + start, head);
-        stage::<C>(step).0[i].copy_strided(threads, params.dims[i], first, tensor.row_stride, rows);
-    }
+    let (side, rows) = (stage::<C>(step).0, sequence.keys.saturating_sub(start));
+    let first = |i: usize| params.streamed[i].row(sequence.cache_row, sequence.first_key + start, head);
+    side.first.copy_strided(threads, params.dims[0], first(0), params.streamed[0].row_stride, rows);
+    side.second.copy_strided(threads, params.dims[1], first(1), params.streamed[1].row_stride, rows);
 }
 
 /// The row statistics that this thread loads for a block.

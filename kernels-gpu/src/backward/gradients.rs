@@ -3,12 +3,15 @@
 use super::stats::RowStats;
 use super::step::Fragment;
 use super::{Config, Params};
-use crate::tile::{Accumulator, Extent, FLUSH_INTERVAL, GlobalRows, Product};
-use crate::work::SharedRows;
-use core::ops::Range;
+use crate::tensor::Tensor;
+use crate::tile::{Accumulator, Element, Extent, FLUSH_INTERVAL, GlobalRows, Product};
+use crate::work::{Rows, SharedRows};
 
 /// dQ or dK before the scale, and dV. One that the pass does not compute takes no registers.
-pub struct Gradients<C: Config>(pub [Accumulator<C::Dim>; 2]);
+pub struct Gradients<C: Config> {
+    pub first: Accumulator<C::Dim>,
+    pub second: Accumulator<C::ValueDim>,
+}
 
 impl<C: Config> Gradients<C> {
     /// The blocks in a flush interval.
@@ -16,7 +19,7 @@ impl<C: Config> Gradients<C> {
 
     #[inline]
     pub fn zero() -> Self {
-        Self([Accumulator::zero(); 2])
+        Self { first: Accumulator::zero(), second: Accumulator::zero() }
     }
 
     /// Whether the gradients must be flushed once they hold so many blocks, which is not 0.
@@ -35,8 +38,11 @@ impl<C: Config> Gradients<C> {
     pub unsafe fn flush(&mut self, params: &Params, fragment: &Fragment<C>, blocks: u32) {
         let rows = fragment.mask.rows;
         self.merge(params, rows, blocks);
-        for i in Self::computed() {
-            Self::second_level(params, rows, i).take_from(&mut self.0[i]);
+        if C::PASS.computes_ds() {
+            Self::second_level(params, rows, 0).take_from(&mut self.first);
+        }
+        if C::PASS.computes_dv() {
+            Self::second_level(params, rows, 1).take_from(&mut self.second);
         }
     }
 
@@ -47,17 +53,27 @@ impl<C: Config> Gradients<C> {
     #[inline]
     pub unsafe fn store(mut self, params: &Params, fragment: &Fragment<C>, blocks: u32) {
         self.merge(params, fragment.mask.rows, blocks);
-        let rows = fragment.mask.rows.load();
-        let factors = fragment.finish(&rows);
-        // A P of 0 does not cancel a NaN in a row of padding.
-        let is_masked = params.window.fully_masked_rows(&rows);
-        self.0[0].scale_rows(factors.map(|factor| factor * params.scale));
-        for i in Self::computed() {
-            let mut narrow = self.0[i].narrow::<C::Element>();
-            for pair in narrow.pairs_mut() {
-                *pair = [0, 1].map(|row| if is_masked[row] { 0 } else { pair[row] });
+        let rows = &fragment.mask.rows.load();
+        if params.split.is_on() {
+            let part = fragment.mask.rows.part();
+            let partial =
+                |i: usize| params.split.rows_of_part(rows.in_tensor(&params.gradients[i], params.dims[i]), part);
+            fragment.finish_part(rows, part);
+            if C::PASS.computes_ds() {
+                partial(0).store_f32(&self.first);
             }
-            rows.in_tensor(&params.gradients[i], params.dims[i]).store(&narrow);
+            if C::PASS.computes_dv() {
+                partial(1).store_f32(&self.second);
+            }
+            return;
+        }
+        let factors = fragment.finish(rows);
+        if C::PASS.computes_ds() {
+            self.first.scale_rows(factors.map(|factor| factor * params.scale));
+            store_gradient::<C::Element, _>(params, rows, &self.first, &params.gradients[0], params.dims[0]);
+        }
+        if C::PASS.computes_dv() {
+            store_gradient::<C::Element, _>(params, rows, &self.second, &params.gradients[1], params.dims[1]);
         }
     }
 
@@ -65,8 +81,11 @@ impl<C: Config> Gradients<C> {
     #[inline]
     unsafe fn merge(&mut self, params: &Params, rows: SharedRows, blocks: u32) {
         if blocks > Self::INTERVAL {
-            for i in Self::computed() {
-                Self::second_level(params, rows, i).add_to(&mut self.0[i], [1.0; 2]);
+            if C::PASS.computes_ds() {
+                Self::second_level(params, rows, 0).add_to(&mut self.first, [1.0; 2]);
+            }
+            if C::PASS.computes_dv() {
+                Self::second_level(params, rows, 1).add_to(&mut self.second, [1.0; 2]);
             }
         }
     }
@@ -74,22 +93,42 @@ impl<C: Config> Gradients<C> {
     /// A row that finds its own maximum is not flushed, since its dQ may still be rescaled.
     #[inline]
     unsafe fn second_level(params: &Params, rows: SharedRows, index: usize) -> GlobalRows {
-        let all = rows.in_tensor(&params.gradients[index], params.dims[index]);
+        let all = params.split.rows_of_part(rows.in_tensor(&params.gradients[index], params.dims[index]), rows.part());
         if C::PASS.is_over_keys() {
             return all;
         }
         all.only_if(RowStats::of_rows(&params.stats, &rows.load()).map(|stats| stats.finds_max == 0))
     }
+}
 
-    #[inline]
-    fn computed() -> Range<usize> {
-        !C::PASS.computes_ds() as usize..1 + C::PASS.computes_dv() as usize
+/// Rounds a finished gradient, and stores it in the first `columns` of a tensor.
+///
+/// # Safety
+/// As [`GlobalRows::store`].
+#[inline]
+pub(super) unsafe fn store_gradient<E: Element, W: Extent>(
+    params: &Params,
+    rows: &Rows,
+    gradient: &Accumulator<W>,
+    tensor: &Tensor,
+    columns: u32,
+) {
+    // A P of 0 does not cancel a NaN in a row of padding.
+    let (mut narrow, is_masked) = (gradient.narrow::<E>(), params.window.fully_masked_rows(rows));
+    for pair in narrow.pairs_mut() {
+        *pair = [0, 1].map(|row| if is_masked[row] { 0 } else { pair[row] });
     }
+    rows.in_tensor(tensor, columns).store(&narrow);
 }
 
 impl<C: Config> Product for Gradients<C> {
     #[inline]
     fn pin(&mut self) {
-        Self::computed().for_each(|i| self.0[i].pin());
+        if C::PASS.computes_ds() {
+            self.first.pin();
+        }
+        if C::PASS.computes_dv() {
+            self.second.pin();
+        }
     }
 }

@@ -13,12 +13,17 @@
 //! and "query" there means a row of the tile.
 
 pub mod ampere;
+pub mod combine;
 mod gradients;
 pub mod hopper;
 pub mod preprocess;
 mod refine;
+mod side;
+mod split;
 pub mod stats;
 mod step;
+
+pub use split::Split;
 
 use crate::dropout::Dropout;
 use crate::mask::Window;
@@ -35,7 +40,9 @@ pub struct Params {
     pub maps: [TensorMap; 4],
     pub stationary: [Tensor; 2],
     pub streamed: [Tensor; 2],
+    /// If the tiles are split: the first part's partial gradients, whose rows hold f32.
     pub gradients: [Tensor; 2],
+    pub split: Split,
     /// A [`stats::RowStats`] for each query, with those of one head adjacent.
     pub stats: Tensor,
     /// A word that is not 0 if some LSE is too large for a fused multiply and subtract.
@@ -48,7 +55,7 @@ pub struct Params {
     pub scale: f32,
     /// The columns of the first and of the second tensor of a side.
     pub dims: [u32; 2],
-    /// The query heads that a tile of keys streams, one after another; 1 for a tile of queries.
+    /// The query heads that a tile of keys or its part streams, one after another; 1 for a tile of queries.
     pub heads: u32,
     /// 1 if these are all the keys of the softmax, so that the probabilities can be made to sum to 1.
     pub has_all_keys: u32,
@@ -75,6 +82,7 @@ pub struct Pass {
     pub outputs: Outputs,
     /// The widest head and value dims.
     pub dim: usize,
+    pub value_dim: usize,
     /// Rows in a streamed block.
     pub block: usize,
     /// Consumer warps, and their fragments of 16 rows.
@@ -96,18 +104,13 @@ impl Pass {
     }
 
     /// Whether it computes `gradient[0]`, for which it needs `stationary[1]` too.
-    const fn computes_ds(&self) -> bool {
+    pub const fn computes_ds(&self) -> bool {
         !matches!(self.outputs, Outputs::Dv)
     }
 
     /// Whether it computes `gradient[1]`.
-    const fn computes_dv(&self) -> bool {
+    pub const fn computes_dv(&self) -> bool {
         matches!(self.outputs, Outputs::DkAndDv | Outputs::Dv)
-    }
-
-    /// How many of the stationary side's tensors it needs.
-    const fn stationary_tensors(&self) -> u32 {
-        1 + self.computes_ds() as u32
     }
 }
 
@@ -116,6 +119,7 @@ pub(crate) trait Config {
     const PASS: Pass;
     type Element: Element;
     type Dim: Extent;
+    type ValueDim: Extent;
     type Block: Extent;
     type Rows: Extent;
 }

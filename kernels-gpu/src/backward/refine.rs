@@ -37,6 +37,31 @@ impl RowSums {
         });
     }
 
+    /// Stores the sums as those of one part of a split tile.
+    ///
+    /// # Safety
+    /// The pass is split, and has room for the part's sums.
+    #[inline]
+    pub unsafe fn store_part(&self, params: &Params, rows: &Rows, part: u32) {
+        for (row, query) in rows.mine().into_iter().enumerate() {
+            let words = [self.p[row], self.residuals[row]].map(f32::to_bits);
+            arch::store_global_x2(part_address(params, rows, query, part), words, query.exists);
+        }
+    }
+
+    /// Adds what [`Self::store_part`] has stored from the same lane.
+    ///
+    /// # Safety
+    /// An earlier kernel has stored that part.
+    #[inline]
+    pub unsafe fn add_part(&mut self, params: &Params, rows: &Rows, part: u32) {
+        for (row, query) in rows.mine().into_iter().enumerate() {
+            let [p, residual] = arch::load_global_x2(part_address(params, rows, query, part), query.exists);
+            self.p[row] += f32::from_bits(p);
+            self.residuals[row] += f32::from_bits(residual);
+        }
+    }
+
     /// Raises the base of each row that [finds its maximum](RowStats::finds_max) to this lane's `largest` scores.
     /// Returns the factors on the row's dQ so far.
     ///
@@ -85,6 +110,11 @@ impl RowSums {
         }
         factors
     }
+}
+
+#[inline]
+fn part_address(params: &Params, rows: &Rows, query: Query, part: u32) -> u64 {
+    rows.tile.query_address(&params.split.sums, query) + params.split.offset(part) + 4 * column() as u64
 }
 
 /// The gradient of a query's LSE, or 0.

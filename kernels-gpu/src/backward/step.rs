@@ -33,8 +33,10 @@ pub unsafe fn is_fused(params: &Params) -> bool {
     !has_extreme_rows(params) & !params.score_mod.is_active() & !params.dropout.is_on()
 }
 
+/// # Safety
+/// As [`is_fused`].
 #[inline]
-unsafe fn has_extreme_rows(params: &Params) -> bool {
+pub(super) unsafe fn has_extreme_rows(params: &Params) -> bool {
     uniform(arch::load_global(params.is_extreme)) != 0
 }
 
@@ -191,7 +193,8 @@ impl<'a, C: Config> Fragment<'a, C> {
     /// The query head of a block.
     #[inline]
     fn head(&self, rows: &Rows, block: Block) -> u32 {
-        rows.tile.head * self.params.heads + block.head
+        let first = if Self::IS_OVER_KEYS { rows.tile.kv_head } else { rows.tile.head };
+        first * self.params.heads + block.head
     }
 
     /// Replaces each entry by `f(entry, x)`, where `x` is one field of its query's row statistics. In a pass over keys,
@@ -220,6 +223,14 @@ impl<'a, C: Config> Fragment<'a, C> {
                 let entry = &mut entries.fragments_mut()[2 * pair + i / 4][i % 4];
                 *entry = f(*entry, stats[i / 4 * 2 + i % 2]);
             }
+        }
+    }
+
+    /// Ends one part of a split tile.
+    #[inline]
+    pub unsafe fn finish_part(&self, rows: &Rows, part: u32) {
+        if !Self::IS_OVER_KEYS {
+            self.sums.store_part(self.params, rows, part);
         }
     }
 

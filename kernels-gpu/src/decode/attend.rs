@@ -60,7 +60,7 @@ pub unsafe fn attend<C: Config>(
     meanwhile: impl FnOnce(),
 ) -> (WorkTile, ScoreMod) {
     let address = arch::shared_base() + STAGES * KeyStage::<C>::BYTES + warps.warp * WorkTile::BYTES;
-    tile.store_for_warp(address);
+    tile.store_for_warp(address, 0);
     // The queries pass through the last stage, or stay there if they are too wide for the registers.
     let holds_queries = C::Dim::N <= 128;
     let stages = if holds_queries { STAGES } else { STAGES - 1 };

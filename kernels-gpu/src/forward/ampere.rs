@@ -55,7 +55,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, _address: u64) {
     let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
     let count = C::VARIANT.fragments;
     let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * WorkTile::BYTES;
-    tile.store_for_warp(address);
+    tile.store_for_warp(address, 0);
     let rows = |fragment: u32| SharedRows { address, first: 16 * (warp() * count as u32 + fragment) };
     let (softmax, output) = attend::<C>(params, &tile, [rows(0), rows(1)]);
 

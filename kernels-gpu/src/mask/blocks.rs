@@ -1,5 +1,6 @@
 //! The blocks of keys that a tile visits, and their order. Loaders and consumers both walk them through this type.
 
+use crate::divisor::divide;
 use core::ops::Range;
 
 /// One or more blocks of keys. They are visited from the highest to the lowest: under a causal mask that starts at
@@ -65,6 +66,13 @@ impl KeyBlocks {
     #[inline]
     pub fn iter(self) -> impl Iterator<Item = u32> {
         (self.lowest..self.end).rev()
+    }
+
+    /// The `index`th of so many nearly equal `shares`, which are no more than the blocks, nor than 32.
+    #[inline]
+    pub fn share(self, index: u32, shares: u32) -> Self {
+        let [lowest, end] = [index, index + 1].map(|index| self.lowest + divide(self.count() * index, shares).0);
+        Self { lowest, end }
     }
 
     /// One KV split: the blocks at these places, counted from the lowest. Decoding reads them in that order.

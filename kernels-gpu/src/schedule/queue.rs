@@ -2,7 +2,7 @@
 
 use super::{Schedule, TileScheduler};
 use crate::arch;
-use crate::mask::{KeyBlocks, Window};
+use crate::mask::KeyBlocks;
 use crate::tile::{Consumer, Pipeline, Producer, Warpgroup, uniform};
 use crate::work::WorkTile;
 
@@ -34,17 +34,19 @@ impl Job {
     }
 }
 
-/// The main loop of the tile scheduler's warp. A block holds `block_keys` keys.
+/// The main loop of the tile scheduler's warp. `plan` gives a tile's job and which part of the tile that is, or None
+/// if there is nothing to do.
 ///
 /// # Safety
 /// The warp is converged, the pipeline is initialised, and the schedule's counter and lists are valid.
 #[inline]
-pub unsafe fn run_scheduler(schedule: &Schedule, window: &Window, block_keys: u32, pipeline: Pipeline) {
+pub unsafe fn run_scheduler(schedule: &Schedule, pipeline: Pipeline, plan: impl Fn(WorkTile) -> Option<(Job, u32)>) {
     let (mut scheduler, mut slots) = (TileScheduler::new(), Producer::new(pipeline));
     while let Some(tile) = scheduler.next(schedule) {
-        let (blocks, slot) = (window.blocks(&tile, schedule.tile_tokens, block_keys), slots.acquire());
+        let Some((Job { tile, blocks }, part)) = plan(tile) else { continue };
+        let slot = slots.acquire();
         if arch::elect_one() {
-            tile.store(slot.address, blocks.words());
+            tile.store(slot.address, blocks.words(), part);
             slot.publish();
         }
         arch::barrier_sync(REQUEST_BARRIER, 64);

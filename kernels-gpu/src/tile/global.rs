@@ -1,4 +1,4 @@
-//! A fragment's rows in global memory, in 16 bits.
+//! A fragment's rows in global memory.
 
 use super::{Accumulator, Bf16, Element, Extent, Operand};
 use crate::arch;
@@ -78,6 +78,47 @@ impl GlobalRows {
                 }
             }
         }
+    }
+
+    /// Stores `sums` in rows of f32 that have room for a multiple of 16 columns, in an order that only
+    /// [`Self::load_f32`] knows.
+    ///
+    /// # Safety
+    /// See the type.
+    #[inline]
+    pub unsafe fn store_f32<W: Extent>(&self, sums: &Accumulator<W>) {
+        for pair in 0..W::N / 16 {
+            for row in 0..2 {
+                let (address, wanted) = self.place_of_f32(pair, row);
+                let words = core::array::from_fn(|i| sums.fragments()[2 * pair + i / 2][2 * row + i % 2].to_bits());
+                arch::store_global_x4(address, words, wanted);
+            }
+        }
+    }
+
+    /// What [`Self::store_f32`] has stored, and zeros where nothing is wanted.
+    ///
+    /// # Safety
+    /// See the type.
+    #[inline]
+    pub unsafe fn load_f32<W: Extent>(&self) -> Accumulator<W> {
+        let mut sums = Accumulator::zero();
+        for pair in 0..W::N / 16 {
+            for row in 0..2 {
+                let (address, wanted) = self.place_of_f32(pair, row);
+                for (i, word) in arch::load_global_x4(address, wanted).into_iter().enumerate() {
+                    sums.fragments_mut()[2 * pair + i / 2][2 * row + i % 2] = f32::from_bits(word);
+                }
+            }
+        }
+        sums
+    }
+
+    /// This lane's 16 bytes among the f32 of a row's `pair`th two fragments, and whether they are wanted.
+    #[inline]
+    fn place_of_f32(&self, pair: usize, row: usize) -> (u64, bool) {
+        let address = self.addresses[row] + (16 * (self.lane % 4)) as u64 + 64 * pair as u64;
+        (address, self.wanted[row] & (16 * (pair as u32) < self.columns))
     }
 
     #[inline]

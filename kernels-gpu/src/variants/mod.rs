@@ -106,6 +106,7 @@ pub fn all() -> impl Iterator<Item = &'static Kernel> {
         BACKWARD_KERNELS.iter().map(|backward| &backward.kernel).chain(&crate::backward::preprocess::KERNELS);
     attention
         .chain(backward)
+        .chain(&crate::backward::combine::KERNELS)
         .chain(&crate::append::KERNELS)
         .chain([&crate::transpose::KERNEL])
         .chain(&crate::merge::KERNELS)

@@ -1,4 +1,4 @@
-//! The list of the backward pass's kernels. Within a family, a type and a dim they are in the order of their launches.
+//! The list of the backward pass's kernels. Within a family, a type and a pair of dims they are in the order of their launches.
 
 use super::Kernel;
 use crate::arch::Format;
@@ -32,6 +32,7 @@ macro_rules! backward_kernels {
                 const PASS: Pass = PASS;
                 type Element = $element;
                 type Dim = N<{ PASS.dim }>;
+                type ValueDim = N<{ PASS.value_dim }>;
                 type Block = N<{ PASS.block }>;
                 type Rows = N<{ PASS.rows() }>;
             }
@@ -44,52 +45,80 @@ macro_rules! backward_kernels {
 }
 
 const HOPPER_64_DQ: Pass =
-    Pass { outputs: Dq, dim: 64, block: 128, warps: 8, fragments: 1, stages: 4, stationary_stages: 2 };
+    Pass { outputs: Dq, dim: 64, value_dim: 64, block: 128, warps: 8, fragments: 1, stages: 4, stationary_stages: 2 };
 const HOPPER_64_DKV: Pass = Pass { outputs: DkAndDv, ..HOPPER_64_DQ };
-const HOPPER_128_DQ: Pass = Pass { dim: 128, block: 96, stages: 3, stationary_stages: 1, ..HOPPER_64_DQ };
+const HOPPER_128_DQ: Pass =
+    Pass { dim: 128, value_dim: 128, block: 96, stages: 3, stationary_stages: 1, ..HOPPER_64_DQ };
 const HOPPER_128_DKV: Pass = Pass { outputs: DkAndDv, block: 80, ..HOPPER_128_DQ };
-const HOPPER_256_DQ: Pass = Pass { dim: 256, block: 48, stages: 2, ..HOPPER_128_DQ };
+const HOPPER_96_DQ: Pass = Pass { dim: 96, value_dim: 96, ..HOPPER_128_DQ };
+const HOPPER_96_DKV: Pass = Pass { outputs: DkAndDv, ..HOPPER_96_DQ };
+const HOPPER_192_128_DQ: Pass = Pass { dim: 192, block: 64, ..HOPPER_128_DQ };
+const HOPPER_192_128_DK: Pass = Pass { outputs: Dk, ..HOPPER_192_128_DQ };
+const HOPPER_192_128_DV: Pass = Pass { outputs: Dv, block: 80, ..HOPPER_192_128_DQ };
+const HOPPER_256_DQ: Pass = Pass { dim: 256, value_dim: 256, block: 48, stages: 2, ..HOPPER_128_DQ };
 const HOPPER_256_DK: Pass = Pass { outputs: Dk, ..HOPPER_256_DQ };
 const HOPPER_256_DV: Pass = Pass { outputs: Dv, stages: 3, ..HOPPER_256_DQ };
 
 const AMPERE_64_DQ: Pass =
-    Pass { outputs: Dq, dim: 64, block: 64, warps: 4, fragments: 2, stages: 2, stationary_stages: 1 };
+    Pass { outputs: Dq, dim: 64, value_dim: 64, block: 64, warps: 4, fragments: 2, stages: 2, stationary_stages: 1 };
 const AMPERE_64_DKV: Pass = Pass { outputs: DkAndDv, block: 32, ..AMPERE_64_DQ };
-const AMPERE_128_DQ: Pass = Pass { dim: 128, block: 32, ..AMPERE_64_DQ };
+const AMPERE_128_DQ: Pass = Pass { dim: 128, value_dim: 128, block: 32, ..AMPERE_64_DQ };
 const AMPERE_128_DKV: Pass = Pass { outputs: DkAndDv, block: 64, fragments: 1, ..AMPERE_128_DQ };
-const AMPERE_256_DQ: Pass = Pass { dim: 256, block: 16, fragments: 1, ..AMPERE_64_DQ };
+const AMPERE_96_DQ: Pass = Pass { dim: 96, value_dim: 96, ..AMPERE_128_DQ };
+const AMPERE_96_DKV: Pass = Pass { dim: 96, value_dim: 96, ..AMPERE_128_DKV };
+const AMPERE_192_128_DQ: Pass = Pass { dim: 192, fragments: 1, ..AMPERE_128_DQ };
+const AMPERE_192_128_DKV: Pass = Pass { outputs: DkAndDv, ..AMPERE_192_128_DQ };
+const AMPERE_256_DQ: Pass = Pass { dim: 256, value_dim: 256, block: 16, fragments: 1, ..AMPERE_64_DQ };
 const AMPERE_256_DK: Pass = Pass { outputs: Dk, ..AMPERE_256_DQ };
 const AMPERE_256_DV: Pass = Pass { outputs: Dv, block: 32, ..AMPERE_256_DQ };
 
 backward_kernels! {
     sm90_bf16_d64_dq: hopper, Bf16, Product, HOPPER_64_DQ;
     sm90_bf16_d64_dkv: hopper, Bf16, Product, HOPPER_64_DKV;
+    sm90_bf16_d96_dq: hopper, Bf16, Product, HOPPER_96_DQ;
+    sm90_bf16_d96_dkv: hopper, Bf16, Product, HOPPER_96_DKV;
     sm90_bf16_d128_dq: hopper, Bf16, Product, HOPPER_128_DQ;
     sm90_bf16_d128_dkv: hopper, Bf16, Product, HOPPER_128_DKV;
+    sm90_bf16_d192_128_dq: hopper, Bf16, Product, HOPPER_192_128_DQ;
+    sm90_bf16_d192_128_dk: hopper, Bf16, Product, HOPPER_192_128_DK;
+    sm90_bf16_d192_128_dv: hopper, Bf16, Product, HOPPER_192_128_DV;
     sm90_bf16_d256_dq: hopper, Bf16, Product, HOPPER_256_DQ;
     sm90_bf16_d256_dk: hopper, Bf16, Product, HOPPER_256_DK;
     sm90_bf16_d256_dv: hopper, Bf16, Product, HOPPER_256_DV;
 
     sm90_f16_d64_dq: hopper, F16, Product, HOPPER_64_DQ;
     sm90_f16_d64_dkv: hopper, F16, Product, HOPPER_64_DKV;
+    sm90_f16_d96_dq: hopper, F16, Product, HOPPER_96_DQ;
+    sm90_f16_d96_dkv: hopper, F16, Product, HOPPER_96_DKV;
     sm90_f16_d128_dq: hopper, F16, Product, HOPPER_128_DQ;
     sm90_f16_d128_dkv: hopper, F16, Product, HOPPER_128_DKV;
+    sm90_f16_d192_128_dq: hopper, F16, Product, HOPPER_192_128_DQ;
+    sm90_f16_d192_128_dk: hopper, F16, Product, HOPPER_192_128_DK;
+    sm90_f16_d192_128_dv: hopper, F16, Product, HOPPER_192_128_DV;
     sm90_f16_d256_dq: hopper, F16, Product, HOPPER_256_DQ;
     sm90_f16_d256_dk: hopper, F16, Product, HOPPER_256_DK;
     sm90_f16_d256_dv: hopper, F16, Product, HOPPER_256_DV;
 
     sm80_bf16_d64_dq: ampere, Bf16, Product, AMPERE_64_DQ;
     sm80_bf16_d64_dkv: ampere, Bf16, Product, AMPERE_64_DKV;
+    sm80_bf16_d96_dq: ampere, Bf16, Product, AMPERE_96_DQ;
+    sm80_bf16_d96_dkv: ampere, Bf16, Product, AMPERE_96_DKV;
     sm80_bf16_d128_dq: ampere, Bf16, Product, AMPERE_128_DQ;
     sm80_bf16_d128_dkv: ampere, Bf16, Product, AMPERE_128_DKV;
+    sm80_bf16_d192_128_dq: ampere, Bf16, Product, AMPERE_192_128_DQ;
+    sm80_bf16_d192_128_dkv: ampere, Bf16, Product, AMPERE_192_128_DKV;
     sm80_bf16_d256_dq: ampere, Bf16, Product, AMPERE_256_DQ;
     sm80_bf16_d256_dk: ampere, Bf16, Product, AMPERE_256_DK;
     sm80_bf16_d256_dv: ampere, Bf16, Product, AMPERE_256_DV;
 
     sm80_f16_d64_dq: ampere, F16, Product, AMPERE_64_DQ;
     sm80_f16_d64_dkv: ampere, F16, Product, AMPERE_64_DKV;
+    sm80_f16_d96_dq: ampere, F16, Product, AMPERE_96_DQ;
+    sm80_f16_d96_dkv: ampere, F16, Product, AMPERE_96_DKV;
     sm80_f16_d128_dq: ampere, F16, Product, AMPERE_128_DQ;
     sm80_f16_d128_dkv: ampere, F16, Product, AMPERE_128_DKV;
+    sm80_f16_d192_128_dq: ampere, F16, Product, AMPERE_192_128_DQ;
+    sm80_f16_d192_128_dkv: ampere, F16, Product, AMPERE_192_128_DKV;
     sm80_f16_d256_dq: ampere, F16, Product, AMPERE_256_DQ;
     sm80_f16_d256_dk: ampere, F16, Product, AMPERE_256_DK;
     sm80_f16_d256_dv: ampere, F16, Product, AMPERE_256_DV;

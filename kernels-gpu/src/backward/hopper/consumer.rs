@@ -4,13 +4,13 @@
 //! products. It works on those during the other's turn. Without this ping-pong both would leave the tensor cores idle
 //! at the same time.
 
-use super::layout::Layout;
+use super::layout::{Layout, Stationary, Streamed};
 use crate::arch;
 use crate::backward::gradients::Gradients;
 use crate::backward::step::{Block, Fragment, LeftOperand, Scores, is_fused};
 use crate::backward::{Config, Params};
 use crate::schedule::queue::Receiver;
-use crate::tile::{Consumer, Extent, InFlight, Product, Warpgroup};
+use crate::tile::{Consumer, Extent, InFlight, N, Product, Shared, Warpgroup};
 use crate::work::SharedRows;
 use core::marker::PhantomData;
 
@@ -67,7 +67,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
 
         let (stationary, stage) = (self.stationary.wait(), self.streamed.wait());
         let products = group
-            .ping_pong(|| (start_product::<C>(0, stationary, stage), start_second_product::<C>(stationary, stage)));
+            .ping_pong(|| (start_first_product::<C>(stationary, stage), start_second_product::<C>(stationary, stage)));
         let mut operands =
             self.left_operands(fragment, &mut gradients, products, (stage, head, block), is_last(head, block));
         let mut added = 0;
@@ -77,7 +77,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             (gradients, stage, products) = group.ping_pong(|| {
                 let sum = self.start_sum(gradients, &operands);
                 let stage = self.streamed.wait_ahead(1);
-                let first = start_product::<C>(0, stationary, stage);
+                let first = start_first_product::<C>(stationary, stage);
                 // Only now are there registers for the second.
                 let sum = sum.wait::<1>();
                 self.streamed.release_by_lane();
@@ -105,38 +105,46 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         (stage, head, block): (u32, u32, u32),
         is_last: bool,
     ) -> [LeftOperand<C>; 2] {
-        let block = Block { start: block * C::Block::N as u32, head, stats: Layout::<C>::streamed_tiles(stage).1 };
+        let block = Block { start: block * C::Block::N as u32, head, stats: Layout::<C>::block_stats(stage) };
         let mut p = if dp.is_some() { dots.wait::<1>() } else { dots.wait::<0>() };
         fragment.begin(&mut p, block);
         let dp = dp.map_or(Scores::<C>::zero(), |dp| dp.wait::<0>());
         self.stationary.release_by_lane_if(is_last);
-        fragment.differentiate(p, dp, block, &mut gradients.0[0])
+        fragment.differentiate(p, dp, block, &mut gradients.first)
     }
 
     /// Starts adding the oldest streamed block to the gradients.
     #[inline]
     unsafe fn start_sum(&self, mut gradients: Gradients<C>, [ds, p]: &[LeftOperand<C>; 2]) -> InFlight<Gradients<C>> {
-        let streamed = Layout::<C>::streamed_tiles(self.streamed.stage()).0;
+        let streamed = Streamed::<C>::at(self.streamed.stage());
         gradients.pin();
-        InFlight::start(gradients, |Gradients([first, second])| {
+        InFlight::start(gradients, |Gradients { first, second }| {
             if C::PASS.computes_ds() {
-                first.add_product(ds, streamed[0]);
+                first.add_product(ds, streamed.first);
             }
             if C::PASS.computes_dv() {
-                second.add_product(p, streamed[1]);
+                second.add_product(p, streamed.second);
             }
         })
     }
 }
 
 #[inline]
-unsafe fn start_product<C: Config>(index: usize, stationary: u32, stage: u32) -> InFlight<Scores<C>> {
-    let (rows, streamed) =
-        (Layout::<C>::stationary_tiles(stationary)[index].opaque(), Layout::<C>::streamed_tiles(stage).0[index]);
+unsafe fn start_product<C: Config, K: Extent>(
+    rows: Shared<C::Element, N<64>, K>,
+    streamed: Shared<C::Element, C::Block, K>,
+) -> InFlight<Scores<C>> {
+    let rows = rows.opaque();
     InFlight::start(Scores::<C>::zero(), |product| product.set_transposed_product(rows, streamed))
 }
 
 #[inline]
+unsafe fn start_first_product<C: Config>(stationary: u32, stage: u32) -> InFlight<Scores<C>> {
+    start_product::<C, _>(Stationary::<C>::at(stationary).first, Streamed::<C>::at(stage).first)
+}
+
+#[inline]
 unsafe fn start_second_product<C: Config>(stationary: u32, stage: u32) -> Option<InFlight<Scores<C>>> {
-    C::PASS.computes_ds().then(|| start_product::<C>(1, stationary, stage))
+    let (rows, streamed) = (Stationary::<C>::at(stationary).second, Streamed::<C>::at(stage).second);
+    C::PASS.computes_ds().then(|| start_product::<C, _>(rows, streamed))
 }

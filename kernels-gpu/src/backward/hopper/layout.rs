@@ -2,21 +2,21 @@
 
 use super::GROUPS;
 use crate::arch;
-use crate::backward::{Config, stats::BlockStats};
+use crate::backward::{Config, side::Side, stats::BlockStats};
 use crate::schedule::queue;
-use crate::tile::{FixupBarrier, N, Pipeline, Shared, Warpgroup};
+use crate::tile::{FixupBarrier, N, Pipeline, Warpgroup};
 use core::marker::PhantomData;
 
-pub type StationaryTile<C> = Shared<<C as Config>::Element, N<64>, <C as Config>::Dim>;
-pub type StreamedTile<C> = Shared<<C as Config>::Element, <C as Config>::Block, <C as Config>::Dim>;
+pub type Stationary<C> = Side<C, N<64>>;
+pub type Streamed<C> = Side<C, <C as Config>::Block>;
 
 /// The pipelines of a CTA: the streamed blocks, each warpgroup's stationary rows, and the tiles to work on.
 pub struct Layout<C>(PhantomData<C>);
 
 impl<C: Config> Layout<C> {
     const STREAMED_STAGE: u32 =
-        2 * StreamedTile::<C>::BYTES + if C::PASS.is_over_keys() { BlockStats::bytes::<C::Block>() } else { 0 };
-    pub const STATIONARY_STAGE: u32 = C::PASS.stationary_tensors() * StationaryTile::<C>::BYTES;
+        Streamed::<C>::BYTES + if C::PASS.is_over_keys() { BlockStats::bytes::<C::Block>() } else { 0 };
+    pub const STATIONARY_STAGE: u32 = Stationary::<C>::STATIONARY_BYTES;
 
     const STATIONARY: u32 = C::PASS.stages * Self::STREAMED_STAGE;
     const JOBS: u32 = Self::STATIONARY + GROUPS * C::PASS.stationary_stages * Self::STATIONARY_STAGE;
@@ -72,14 +72,9 @@ impl<C: Config> Layout<C> {
         FixupBarrier::new(arch::shared_base() + Self::FIXUP)
     }
 
+    /// The row statistics in a stage of streamed queries.
     #[inline]
-    pub fn streamed_tiles(stage: u32) -> ([StreamedTile<C>; 2], BlockStats) {
-        let at = |index: u32| stage + index * StreamedTile::<C>::BYTES;
-        ([Shared::at(at(0)), Shared::at(at(1))], BlockStats(at(2)))
-    }
-
-    #[inline]
-    pub fn stationary_tiles(stage: u32) -> [StationaryTile<C>; 2] {
-        [Shared::at(stage), Shared::at(stage + StationaryTile::<C>::BYTES)]
+    pub fn block_stats(stage: u32) -> BlockStats {
+        BlockStats(stage + Streamed::<C>::BYTES)
     }
 }

@@ -2,7 +2,7 @@
 //! initialised and `params` at `address`.
 
 use super::GROUPS;
-use super::layout::{Layout, StationaryTile, StreamedTile};
+use super::layout::{Layout, Stationary, Streamed};
 use crate::arch;
 use crate::backward::stats::RowStats;
 use crate::backward::{Config, Params};
@@ -44,24 +44,27 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
                 if head + 1 == params.heads {
                     job.request_next_at(block);
                 }
-                let tiles = Layout::<C>::streamed_tiles(stage.address).0;
+                let (to, side) = (stage.address, Streamed::<C>::at(stage.address));
                 let copy = |stage: EmptyStage| {
                     if arch::elect_one() {
-                        stage.expect(2 * StreamedTile::<C>::BYTES);
-                        for i in 0..2 * StreamedTile::<C>::PANELS {
-                            let (tensor, panel) = (i / StreamedTile::<C>::PANELS, i % StreamedTile::<C>::PANELS);
+                        stage.expect(Streamed::<C>::BYTES);
+                        for i in 0..Streamed::<C>::PANELS {
+                            let (tensor, panel) = Streamed::<C>::owner(i);
                             let (map, at) = locate(
                                 address,
                                 2 + tensor,
                                 panel,
                                 streamed_corner::<C>(params, &job.tile, head, block),
                             );
-                            arch::tma_load(tiles[tensor as usize].row(panel, 0), map, at, stage.barrier);
+                            arch::tma_load(to + i * Streamed::<C>::PANEL_BYTES, map, at, stage.barrier);
                         }
                     }
                 };
                 if is_followed && rows < C::Block::N as u32 {
-                    fixup.fill(stage, copy, || tiles.iter().for_each(|tile| tile.clear_from(rows)));
+                    fixup.fill(stage, copy, || {
+                        side.first.clear_from(rows);
+                        side.second.clear_from(rows);
+                    });
                 } else {
                     copy(stage);
                 }
@@ -76,11 +79,11 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
 pub unsafe fn stats<C: Config>(params: &Params) {
     let (mut jobs, mut stages) = (Receiver::new(Layout::<C>::jobs()), Producer::new(Layout::<C>::streamed()));
     while C::PASS.is_over_keys() && jobs.has_job(0) {
+        let tile_address = uniform(jobs.tile_address());
         for head in 0..params.heads {
             for block in jobs.job().blocks.iter() {
-                let (stage, tile) = (stages.acquire(), WorkTile::load(uniform(jobs.tile_address())).0);
-                let (stats, first) =
-                    (Layout::<C>::streamed_tiles(stage.address).1, block * C::Block::N as u32 + lane());
+                let (stage, tile) = (stages.acquire(), WorkTile::load(tile_address).0);
+                let (stats, first) = (Layout::<C>::block_stats(stage.address), block * C::Block::N as u32 + lane());
                 for skip in (0..C::Block::N as u32).step_by(32) {
                     let row_stats =
                         RowStats::of_streamed(&params.stats, &tile, tile.kv_head * params.heads + head, first, skip);
@@ -101,7 +104,6 @@ pub unsafe fn stationary<C: Config>(params: &Params, address: u64) {
     let mut pipelines = [0, 1].map(|group| Producer::new(Layout::<C>::stationary(group)));
     // The first tile is wanted at once, and would only queue behind its own prefetch.
     let mut is_ahead = false;
-    let panels = StationaryTile::<C>::PANELS;
     while jobs.has_job(0) {
         let Job { tile, blocks } = jobs.job();
         let corner = |group: u32| [tile.head, tile.sequence.first_query + tile.token + 64 * group, tile.sequence.batch];
@@ -109,12 +111,12 @@ pub unsafe fn stationary<C: Config>(params: &Params, address: u64) {
             arch::prefetch(tile.query_address(&params.stats, tile.query(4 * lane())));
         }
         if is_ahead && arch::elect_one() {
-            for i in 0..2 * panels {
-                let (tensor, panel) = (i / panels, i % panels);
+            for i in 0..Stationary::<C>::PANELS {
+                let (tensor, panel) = Stationary::<C>::owner(i);
                 let (map, at) =
                     locate(address, 2 + tensor, panel, streamed_corner::<C>(params, &tile, 0, blocks.first()));
                 arch::tma_prefetch(map, at);
-                for group in 0..if tensor < C::PASS.stationary_tensors() { GROUPS } else { 0 } {
+                for group in 0..if i < Stationary::<C>::STATIONARY_PANELS { GROUPS } else { 0 } {
                     let (map, at) = locate(address, tensor, panel, corner(group));
                     arch::tma_prefetch(map, at);
                 }
@@ -125,10 +127,10 @@ pub unsafe fn stationary<C: Config>(params: &Params, address: u64) {
             let stage = pipelines[group as usize].acquire();
             if arch::elect_one() {
                 stage.expect(Layout::<C>::STATIONARY_STAGE);
-                for i in 0..C::PASS.stationary_tensors() * panels {
-                    let (map, at) = locate(address, i / panels, i % panels, corner(group));
-                    let to = Layout::<C>::stationary_tiles(stage.address)[(i / panels) as usize];
-                    arch::tma_load(to.row(i % panels, 0), map, at, stage.barrier);
+                for i in 0..Stationary::<C>::STATIONARY_PANELS {
+                    let (tensor, panel) = Stationary::<C>::owner(i);
+                    let (map, at) = locate(address, tensor, panel, corner(group));
+                    arch::tma_load(stage.address + i * Stationary::<C>::PANEL_BYTES, map, at, stage.barrier);
                 }
             }
         }

@@ -4,7 +4,7 @@ mod consumer;
 mod layout;
 mod load;
 
-use super::{Config, Params};
+use super::{Config, Params, split};
 use crate::arch;
 use crate::kernel::Family;
 use crate::schedule::queue;
@@ -47,7 +47,9 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
             0 => load::streamed::<C>(params, address),
             1 => load::stationary::<C>(params, address),
             2 => load::stats::<C>(params),
-            _ => queue::run_scheduler(&params.schedule, &params.window, C::Block::N as u32, Layout::<C>::jobs()),
+            _ => queue::run_scheduler(&params.schedule, Layout::<C>::jobs(), |tile| {
+                split::job(params, C::PASS.is_over_keys(), C::Block::N as u32, tile)
+            }),
         }
     } else {
         if is_wide {

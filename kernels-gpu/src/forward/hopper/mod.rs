@@ -52,7 +52,10 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
             2 => load::queries(params, address, &layout),
-            _ => queue::run_scheduler(&params.schedule, &params.window, C::VARIANT.keys as u32, layout.jobs()),
+            _ => queue::run_scheduler(&params.schedule, layout.jobs(), |tile| {
+                let blocks = params.window.blocks(&tile, params.schedule.tile_tokens, C::VARIANT.keys as u32);
+                Some((queue::Job { tile, blocks }, 0))
+            }),
         }
     } else {
         match C::VARIANT.groups() {

@@ -71,6 +71,16 @@ impl<T: Element> Training<T> {
         Ok(training)
     }
 
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace.view.span_bytes() as usize
+    }
+
+    /// Gives the pass less workspace than its plan asks for.
+    pub fn limit_workspace(&mut self, bytes: usize) -> Result<()> {
+        self.workspace = Placed::flat(&self.call.device, bytes / size_of::<f32>())?;
+        Ok(())
+    }
+
     /// Draws the upstream gradients from the case's seed, and clears the results. The workspace keeps its contents.
     pub fn reset(&mut self) -> Result<()> {
         let (case, rows) = (self.call.case, self.dlse.0.view.shape()[3]);
@@ -133,7 +143,7 @@ impl<T: Element> Launch for Training<T> {
     }
 
     unsafe fn enqueue(&self, stream: Stream) -> Result<()> {
-        let workspace = Workspace::new(self.workspace.view.address(), self.workspace.view.span_bytes() as usize);
+        let workspace = Workspace::new(self.workspace.view.address(), self.workspace_bytes());
         // SAFETY: every view lies in a tensor of its own, which `self` keeps alive.
         unsafe {
             self.call.enqueue(stream)?;

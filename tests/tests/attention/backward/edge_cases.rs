@@ -111,7 +111,7 @@ fn one_huge_key(device: &Device, config: Config) -> Result<()> {
 }
 
 /// f32 holds these LSEs too coarsely for P, or only just well enough.
-fn extreme_logits() -> Vec<Case> {
+pub fn extreme_logits() -> Vec<Case> {
     let large = Values::Normal { qk: 30_000.0, v: 1.0 };
     let mut cases = vec![
         Case { scale: Some(3e8), heads: 2, kv_heads: 2, ..Case::new(8, 8) },

@@ -1,6 +1,6 @@
 //! Every pass at its full width, and on the GPUs with the least shared memory.
 
-use super::call::check_all;
+use super::{call::check_all, splits::split};
 use crate::case::Case;
 use anyhow::{Result, ensure};
 use ferroflash::{Arch, DType, Device, Softmax};
@@ -14,19 +14,21 @@ use ferroflash_tests::{Config, Suite};
 pub fn add(suite: &mut Suite, config: Config) {
     let family = if config.arch == Arch::Sm90 { Family::Sm90 } else { Family::Sm80 };
     let of_family = || BACKWARD_KERNELS.iter().filter(move |backward| backward.kernel.family == family);
-    // Each type and dim has one pass over queries, and a call runs all its passes.
+    // Each type and pair of dims has one pass over queries, and a call runs all its passes.
     for first in of_family().filter(|backward| backward.pass.outputs == Outputs::Dq) {
         let (head_dim, dtype) = (first.pass.dim, if first.format == Format::F16 { DType::F16 } else { DType::Bf16 });
         let passes = of_family().filter(|other| (other.format, other.pass.dim) == (first.format, head_dim));
+        let value_dim = Some(first.pass.value_dim);
         // More streamed blocks than any pass has stages.
         let long = passes.map(|other| other.pass.stages as usize * other.pass.block + 17).fold(0, usize::max);
         let cases = [
             Case::new(20, long),
             Case::new(long, 20),
             Case { causal: true, ..Case::new(137, 150) },
+            split(Case { heads: 2, ..Case::new(20, 140) }, [2, 2]),
             Case { heads: 2, dlse: true, ..Case::packed(&[(30, 70), (9, 5)], [0, 1]).with_every_option() },
         ];
-        let cases = cases.map(|case| Case { dtype, head_dim, ..case });
+        let cases = cases.map(|case| Case { dtype, head_dim, value_dim, ..case });
         suite.add(&format!("backward::kernels::{dtype}_d{head_dim}"), move |device| check_all(device, config, &cases));
     }
 }

@@ -11,6 +11,7 @@ mod long_sums;
 mod packed;
 mod partial;
 mod rounded_output;
+mod splits;
 mod sweeps;
 
 use ferroflash_tests::{Config, Suite};
@@ -30,6 +31,7 @@ pub fn add(suite: &mut Suite, config: Config) {
             dropout::add,
             rounded_output::add,
             long_sums::add,
+            splits::add,
             sweeps::add,
         ] {
             add(suite, config);

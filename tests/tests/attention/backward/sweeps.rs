@@ -1,11 +1,11 @@
-//! Seeded random cases with every option, dropout and the LSE's gradient.
+//! Seeded random cases with every option, dropout, the LSE's gradient and split tiles.
 
 use super::call::check;
 use crate::{
     case::{Case, Values},
     sweeps::{any_case, input_layout, layout, sweep},
 };
-use ferroflash::DType;
+use ferroflash::{DType, Overrides};
 use ferroflash_tests::{Config, Suite};
 use proptest::{option, prelude::*, sample::select};
 
@@ -18,14 +18,15 @@ pub fn add(suite: &mut Suite, config: Config) {
 fn any_training(longest: usize) -> impl Strategy<Value = Case> {
     let layouts = [layout().boxed(), layout().boxed(), layout().boxed(), input_layout()];
     let dropout = option::weighted(0.4, select(&[0.05, 0.3, 0.8]));
-    (any_case(longest * 2 / 3), layouts, dropout, prop::bool::weighted(0.3)).prop_map(
-        |(case, gradient_layouts, dropout, dlse)| {
+    let parts = option::weighted(0.4, [1..=8u32, 1..=5]);
+    (any_case(longest * 2 / 3), layouts, dropout, prop::bool::weighted(0.3), parts).prop_map(
+        |(case, gradient_layouts, dropout, dlse, parts)| {
             // Larger values have gradients that f16 cannot hold.
             let values = match case.values {
                 Values::Normal { qk, v } if case.dtype == DType::F16 => Values::Normal { qk, v: v.min(10.0) },
                 other => other,
             };
-            Case { gradient_layouts, dropout, dlse, values, ..case }
+            Case { gradient_layouts, dropout, dlse, values, overrides: Overrides { parts, ..case.overrides }, ..case }
         },
     )
 }

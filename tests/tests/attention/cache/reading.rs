@@ -32,6 +32,7 @@ pub fn add(suite: &mut Suite, config: Config) {
         ("page_sizes", page_sizes()),
         ("strides", strides()),
         ("mixed_batches", mixed_batches()),
+        ("hidden_keys_of_a_long_prompt", hidden_keys_of_a_long_prompt()),
         ("groups", groups()),
         ("wrong_max_seqlen_q", wrong_max_seqlen_q()),
         ("extreme_logits", extreme_logits()),
@@ -134,6 +135,15 @@ fn strides() -> Vec<Cached> {
     let [a, b, c] = [Layout::HeadsFirst, Layout::LengthFirst, Layout::Padded];
     let layouts = [[a, b, c, a], [b, c, a, c], [c, a, b, b]];
     layouts.into_iter().flat_map(|layouts| [case(Store::Pages(16), layouts), case(Store::PLAIN, layouts)]).collect()
+}
+
+/// The decoding kernel skips steps that no row sees. These put a range's ends on each side of a step's.
+fn hidden_keys_of_a_long_prompt() -> Vec<Cached> {
+    let case = |(left, keys)| {
+        let kind = Case { causal: true, window: (Some(left), None), head_dim: 16, ..heads(1, 1) };
+        Cached::dense(kind, 70, &[keys]).split(2)
+    };
+    [(15, 134), (16, 135), (17, 136), (1, 133)].map(case).to_vec()
 }
 
 fn mixed_batches() -> Vec<Cached> {
