@@ -68,7 +68,7 @@ def process(rank, size, device):
     check(device, cases=[(torch.float16, {"causal": True, "window_size": (3, 0)})])
     check(device, cases=CASES[:1], attend=ulysses_attention)
     groups = [dist.new_group(range(parity, size, 2)) for parity in range(2)]
-    # As under NCCL, where the ranks compare their calls over a group of our own.
+    # As under NCCL, where the ranks compare their calls through the store.
     with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
         check(device, groups[rank % 2], CASES[:1])
         with pytest.raises(ValueError, match=r"softcap is 0\.0 on rank 0 and 1\.0 on rank 1"):

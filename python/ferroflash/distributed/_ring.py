@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .. import _compat
 
-_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+# The messages that this process has exchanged through each group's store.
+_exchanges: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 class Ring:
@@ -51,17 +52,20 @@ class Ring:
 
     def gather_on_host(self, message: bytes) -> list[bytes]:
         """Every rank's message. All have one length. This waits for the other processes, but for no GPU."""
+        group: Any = dist.group.WORLD if self.group is None else self.group
+        if "cpu:gloo" not in dist.get_backend_config(group):
+            return self._gather_in_store(group, message)
         own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
         parts = [torch.empty_like(own) for _ in range(self.size)]
-        self._host_group().allgather([parts], [own]).wait()
+        dist.all_gather(parts, own, group)
         return [bytes(part.tolist()) for part in parts]
 
-    def _host_group(self) -> Any:
-        group: Any = dist.group.WORLD if self.group is None else self.group
-        if "cpu:gloo" in dist.get_backend_config(group):
-            return group
-        if group not in _host_groups:
-            # `new_group` would need the processes outside this group, or equal counts of groups on those inside it.
-            store = dist.PrefixStore("ferroflash", _compat.store_of(group))
-            _host_groups[group] = dist.ProcessGroupGloo(store, self.rank, self.size, dist.default_pg_timeout)
-        return _host_groups[group]
+    def _gather_in_store(self, group: Any, message: bytes) -> list[bytes]:
+        """The ranks already reach the store. A new connection by gloo could need settings that NCCL does not."""
+        store, number = _compat.store_of(group), _exchanges.get(group, 0)
+        _exchanges[group] = number + 1
+        store.set(f"ferroflash/{number}/{self.rank}", message)
+        messages = store.multi_get([f"ferroflash/{number}/{rank}" for rank in range(self.size)])
+        if number:  # Whoever has written this round's message has read those of the last.
+            store.delete_key(f"ferroflash/{number - 1}/{self.rank}")
+        return [bytes(each) for each in messages]
