@@ -13,6 +13,7 @@ pub struct Prepared<'a> {
     pub(super) pass: Pass<'a>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "planning must not allocate")]
 pub(super) enum Pass<'a> {
     Forward(&'a Forward, Plan),
     Backward(&'a Backward, BackwardPlan, Gradients),
