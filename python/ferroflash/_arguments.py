@@ -54,9 +54,9 @@ def settle(
 
 
 def number(name: str, value: Any) -> Any:
-    """A tensor's one number. Anything else stays as it is."""
+    """The one number of a tensor or of NumPy, whose scalars the compiler makes tensors. Anything else stays."""
     if not isinstance(value, Tensor):
-        return value
+        return float(value) if type(value).__module__ == "numpy" and value.ndim == 0 else value
     if value.numel() != 1:
         raise TypeError(f"{name} is a tensor of shape {list(value.shape)}; expected a number")
     if _compat.may_be_differentiated(value):

@@ -18,7 +18,7 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch._C._functorch import is_functorch_wrapped_tensor, is_legacy_batchedtensor
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, is_legacy_batchedtensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.fake_impl import allocate_size
 from torch.autograd import forward_ad
@@ -28,12 +28,16 @@ from torch.utils._device import DeviceContext
 
 T = TypeVar("T")
 
-# An `autograd.Function` that leaves `torch.func` to the dispatcher. Its `apply` is also microseconds faster.
-Node: Any = _SingleLevelFunction
 # Whether a tensor holds the several gradients of `torch.autograd.grad(is_grads_batched=True)`.
 is_batch_of_gradients: Callable[[object], bool] = is_legacy_batchedtensor
 # A device's current `cudaStream_t`. The public function takes a tenth of a call's time. Builds for the CPU lack it.
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+class Node(_SingleLevelFunction):
+    """An `autograd.Function` that leaves `torch.func` to the dispatcher. Its `apply` is also microseconds faster."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def is_watched() -> bool:
@@ -59,7 +63,10 @@ def may_be_differentiated(tensor: torch.Tensor) -> bool:
         return True
     if is_dynamo_compiling():
         return is_forward_mode_on()
-    return bool(is_functorch_wrapped_tensor(tensor)) or forward_ad.unpack_dual(tensor).tangent is not None
+    if is_functorch_wrapped_tensor(tensor):
+        # An outer level's tangent cannot be seen from here.
+        return is_forward_mode_on() or may_be_differentiated(get_unwrapped(tensor))
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def has_default_device() -> bool:

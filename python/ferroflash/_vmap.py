@@ -27,6 +27,8 @@ def _rule(operator: Operator, info: Any, axes: tuple[int | None, ...], *argument
         joined = operator({name: tensor.flatten(0, 1) for name, tensor in stacked.items()}, settings, *scalars)
         # Only the placeholder for the sinks' gradient has a single axis.
         results = tuple(x.unflatten(0, (samples, batch)) if x.dim() > 1 else x.expand(samples, 0) for x in joined)
+    elif not samples:
+        raise ValueError("vmap has 0 samples beside offsets, dropout, ALiBi or sinks; expected at least 1")
     else:
         # A sample has offsets, a dropout mask, or a gradient of the sinks of its own.
         each = [operator({name: x[i] for name, x in stacked.items()}, settings, *scalars) for i in range(samples)]

@@ -115,6 +115,24 @@ def test_a_scalars_derivative_is_refused(device, function, name):
         torch.compile(of_scalar, backend="aot_eager")(scalar.clone().requires_grad_())
 
 
+def test_a_constant_tensor_serves_as_a_scale_under_a_transform(device):
+    inputs, square = qkv(device), torch.tensor(4.0)
+    ours = torch.func.grad(loss(lambda *x: flash_attn_func(*x, softmax_scale=square.rsqrt())))(*inputs)
+    assert_equal(ours, results_and_gradients(partial(flash_attn_func, softmax_scale=0.5), inputs)[1])
+    with pytest.raises(ValueError, match="derivative would be lost"):
+        torch.vmap(lambda x: flash_attn_func(*inputs, softmax_scale=x))(square[None].requires_grad_())
+
+
+@pytest.mark.parametrize("function", [flash_attn_func, operator, sdpa])
+def test_compiled_autograd(device, function):
+    q, k, v = qkv(device)
+    expected, total = results_and_gradients(function, [q, k, v])[1], loss(function)(q.requires_grad_(), k, v)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: total.backward(), backend="aot_eager")()
+    assert_equal(q.grad, expected)
+
+
 def test_a_learned_scale_serves_inference(device):
     inputs = qkv(device)
     with torch.no_grad():

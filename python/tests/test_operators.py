@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -67,6 +68,13 @@ def test_one_graph_serves_all_lengths(device):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for inputs in qkv(device), qkv(device, queries=9, keys=11):
             assert_equal(results_and_gradients(dynamic, inputs), results_and_gradients(function, inputs))
+
+
+def test_a_numpy_scale_compiles(device):
+    inputs, scale = qkv(device), 1 / np.sqrt(16)
+    torch.compiler.reset()
+    function = torch.compile(lambda *x: flash_attn_func(*x, softmax_scale=scale), backend="aot_eager")
+    assert_equal(function(*inputs), flash_attn_func(*inputs, softmax_scale=0.25))
 
 
 def decode(q, caches, new, lengths):

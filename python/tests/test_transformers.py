@@ -109,9 +109,8 @@ def test_an_encoder_s_padding_tokens_see_the_kept_ones(device, pads):
     assert_same_pass(*models("bert", device, AutoModel), ids > 0, input_ids=ids, attention_mask=padding(pads, device))
 
 
-@pytest.mark.parametrize(
-    ("kind", "pads"), [("bert", None), ("bert", "none"), ("bert", "left"), ("llama", "none"), ("llama", "left")]
-)
+@pytest.mark.parametrize("pads", [None, "none", "left"])
+@pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_positions_do_not_cut_a_row_because_of_another(device, kind, pads):
     ours, sdpa = models(kind, device, AutoModel)
     sdpa.set_attn_implementation("sdpa")

@@ -46,12 +46,13 @@ class Mask:
         batch, _, queries, _ = shape
         # Whether the queries are the last of the used keys. Otherwise they may be another sequence altogether.
         self.positional = pattern.causal or self.route.window != OPEN
-        # Whether `position_ids` may yet cut the rows. What holds for a row must not depend on another's padding.
+        # Whether `position_ids` may yet cut the batch. As in the flash path of transformers, that takes a single row.
         self.searchable = (
             isinstance(self.route, Dense)
             and not self.route.padded
             and used == queries > 1
-            and ((pattern.causal or batch == 1) if padding is None else (pattern.causal and batch == 1))
+            and batch == 1
+            and (padding is None or pattern.causal)
         )
 
     def __getitem__(self, index: object) -> Tensor:
