@@ -57,8 +57,10 @@ fn dispatch(mut args: Arguments) -> Result<()> {
     }
     let task: Box<dyn FnOnce() -> Result<()>> = match args.subcommand()?.as_deref() {
         Some("build-ptx") => {
+            let check = args.contains("--check");
             let options = kernels::Options {
-                check: args.contains("--check"),
+                check,
+                later_gpus: !check,
                 only: args.opt_value_from_str("--only")?,
                 experiments: args.contains("--experiments"),
             };

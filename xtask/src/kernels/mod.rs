@@ -28,6 +28,8 @@ pub struct Options {
     /// Build only the kernels whose names contain this.
     pub only: Option<String>,
     pub experiments: bool,
+    /// Assemble for the GPUs that compile the PTX themselves too, which takes a third of a whole build's time.
+    pub later_gpus: bool,
 }
 
 struct Built {
@@ -74,7 +76,7 @@ pub fn build(options: &Options) -> Result<()> {
             traps.extend(traps::find_in_sass(&assemble::disassemble(&nvdisasm, kernel, &assembly)?));
         }
         let mut notes = if kernel.purpose == Purpose::Test { Vec::new() } else { traps::notes(&assembly.log) };
-        if kernel.purpose == Purpose::Product && options.only.is_none() {
+        if kernel.purpose == Purpose::Product && options.later_gpus {
             // Each driver has a compiler of its own, so a spill here is a hint and no fault.
             let logs = assemble::assemble_for_later_gpus(&ptxas, kernel, &assembly)?;
             let spills = logs.iter().map(|(cpu, log)| (cpu, traps::spilled_bytes(log))).filter(|&(_, bytes)| bytes > 0);
