@@ -21,11 +21,10 @@ pub(crate) trait Queue {
     }
 }
 
-/// Notes the kernels that would run, and does nothing.
-#[derive(Default)]
-pub(crate) struct Names(pub Vec<&'static str>);
+/// Runs nothing, and calls the function with the kernel and the grid of each launch.
+pub(crate) struct DryRun<F: FnMut(&'static Kernel, u32) -> Result<()>>(pub F);
 
-impl Queue for Names {
+impl<F: FnMut(&'static Kernel, u32) -> Result<()>> Queue for DryRun<F> {
     fn tensor_map(&mut self, _: &TensorMapSpec) -> Result<[u64; 16]> {
         Ok([0; 16])
     }
@@ -35,7 +34,6 @@ impl Queue for Names {
     }
 
     fn launch<P: Copy>(&mut self, kernel: &'static Kernel, grid: u32, _: &P) -> Result<()> {
-        self.0.extend((grid > 0).then_some(kernel.name));
-        Ok(())
+        self.0(kernel, grid)
     }
 }

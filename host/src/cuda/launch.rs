@@ -2,7 +2,7 @@
 
 use super::context::Current;
 use super::driver::{LaunchAttribute, LaunchConfig, TensorMap, call};
-use crate::queue::Queue;
+use crate::queue::{DryRun, Queue};
 use crate::raw::Stream;
 use crate::{Error, Result};
 use ferroflash_emulator::TensorMapSpec;
@@ -126,18 +126,6 @@ impl Queue for Launcher {
 }
 
 /// Loads the kernels that it is asked to launch, and does nothing else.
-pub(crate) struct Preloader(pub Current);
-
-impl Queue for Preloader {
-    fn tensor_map(&mut self, _: &TensorMapSpec) -> Result<[u64; 16]> {
-        Ok([0; 16])
-    }
-
-    fn zero(&mut self, _: u64, _: usize) -> Result<()> {
-        Ok(())
-    }
-
-    fn launch<P: Copy>(&mut self, kernel: &'static Kernel, _: u32, _: &P) -> Result<()> {
-        self.0.function(kernel).map(drop)
-    }
+pub(crate) fn preloader(current: Current) -> impl Queue {
+    DryRun(move |kernel, _| current.function(kernel).map(drop))
 }

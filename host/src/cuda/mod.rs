@@ -10,4 +10,4 @@ mod modules;
 
 pub(crate) use gpu::Gpu;
 pub use images::Image;
-pub(crate) use launch::{Launcher, Preloader};
+pub(crate) use launch::{Launcher, preloader};

@@ -50,7 +50,7 @@ impl Engine {
     pub fn preload_merge(&self, call: &Merge) -> Result<()> {
         let plan = Plan::new(call, self.limits())?;
         match &self.backend {
-            Backend::Cuda(gpu) => plan.launch(&mut cuda::Preloader(gpu.enter()?)),
+            Backend::Cuda(gpu) => plan.launch(&mut cuda::preloader(gpu.enter()?)),
             Backend::Emulator(_) => Ok(()),
         }
     }

@@ -2,7 +2,7 @@
 
 use super::{Backend, Backward, Forward, Stream, View, Workspace};
 use crate::problem::{Gradients, Problem};
-use crate::queue::{Names, Queue};
+use crate::queue::{DryRun, Queue};
 use crate::{BackwardPlan, Plan, Result, cuda, emulated};
 use ferroflash_emulator::Region;
 
@@ -30,8 +30,13 @@ impl Prepared<'_> {
 
     /// The names of all its kernels, in the order of their launches.
     pub fn kernels(&self) -> Result<Vec<&'static str>> {
-        let mut names = Names::default();
-        self.queue(0, &mut names).map(|()| names.0)
+        let mut names = Vec::new();
+        let mut dry_run = DryRun(|kernel, grid| {
+            names.extend((grid > 0).then_some(kernel.name));
+            Ok(())
+        });
+        self.queue(0, &mut dry_run)?;
+        Ok(names)
     }
 
     /// Queues the call.
@@ -54,7 +59,7 @@ impl Prepared<'_> {
 
     pub(super) fn preload(&self) -> Result<()> {
         match self.backend {
-            Backend::Cuda(gpu) => self.queue(0, &mut cuda::Preloader(gpu.enter()?)),
+            Backend::Cuda(gpu) => self.queue(0, &mut cuda::preloader(gpu.enter()?)),
             Backend::Emulator(_) => Ok(()),
         }
     }
