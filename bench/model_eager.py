@@ -141,17 +141,23 @@ def measure(work: Work, device: str, runs: int) -> tuple[float, float, float]:
     return ours, theirs, float((results[0] - results[1]).norm() / results[1].norm())
 
 
-def eager_models(device: str, tiny: bool, runs: int) -> tuple[str, bool]:
-    """The report, and whether the results agree."""
+def compare(works: Iterator[Work], device: str, runs: int) -> tuple[str, bool]:
+    """The table, and whether the results agree."""
     rows, passed = [["work", "ours, ms", "sdpa, ms", "our speed over it", "difference"]], True
-    for work in works(device, tiny):
+    for work in works:
         ours, theirs, difference = measure(work, device, runs)
         passed &= difference <= TOLERANCE
         rows.append([work.name, f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.3f}", f"{difference:.2%}"])
+    return aligned(rows), passed
+
+
+def eager_models(device: str, tiny: bool, runs: int) -> tuple[str, bool]:
+    """The report, and whether the results agree."""
+    table, passed = compare(works(device, tiny), device, runs)
     models = "Tiny models" if tiny else "A Llama of 1.2B parameters, BERT-base and ViT-B"
     title = (
         f"**Eager models.** {models} with random bf16 weights; medians of calls that take turns. In `generate`, "
         "sdpa runs without cuDNN. Training is a forward and a backward pass with dropout. The difference is that of "
         "the outputs or gradients without dropout, in norm."
     )
-    return f"{title}\n\n{aligned(rows)}", passed
+    return f"{title}\n\n{table}", passed

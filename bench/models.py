@@ -2,8 +2,8 @@
 
 training: a small Llama's loss curve. perplexity: that of --model, also on a left-padded batch. prefill: the time of
 a few layers of Llama 8B's shape. host: the host's time for one eager call. eager: the time of uncompiled generate, BERT
-and ViT. Exits with 1 if a perplexity is more than 0.5% off, or an eager model's result more than 10%.
-Needs torch, transformers and the ferroflash package.
+and ViT. step: the time of a Llama's whole training step. Exits with 1 if a perplexity is more than 0.5% off, or a timed
+model's result more than 10%. Needs torch, transformers and the ferroflash package.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 from compare import ROOT, count, listed, one_of, seconds
 from results import write_whole
 
-PARTS = ["training", "perplexity", "prefill", "host", "eager"]
+PARTS = ["training", "perplexity", "prefill", "host", "eager", "step"]
 TRAINED = "trained"
 
 
@@ -60,6 +60,7 @@ def sections(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Itera
         import model_speed as speed
         import timing
         from host_time import host_time
+        from model_step import training_steps
     except ImportError as error:
         parser.error(f"it needs torch, transformers and the ferroflash package: {error}")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -89,6 +90,8 @@ def sections(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Itera
         yield host_time(device, args.runs), True
     if "eager" in args.parts:
         yield model_eager.eager_models(device, args.tiny, args.runs)
+    if "step" in args.parts:
+        yield training_steps(device, args.tiny, args.runs)
 
 
 def main() -> int:

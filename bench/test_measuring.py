@@ -90,3 +90,4 @@ class Models(unittest.TestCase):
             text = (Path(folder) / "models.md").read_text()
         self.assertRegex(text, r"(?s)largest gap is 0\.00.*left-padded.*Prefill.* fa2 \|.*Host time")
         self.assertRegex(text, r"(?s)Eager models.*generate, left-padded.*BERT inference.*BERT training.*ViT")
+        self.assertRegex(text, r"(?s)Training steps.*Tiny Llama, 2 x 40")
