@@ -111,6 +111,8 @@ typedef struct ferroflash_forward_args {
   ferroflash_flag batch_invariant;
   // A promise about packed queries over a cache, which can save a launch. 0 is none.
   uint32_t max_seqlen_q;
+  // Multiprocessors to leave free for the kernels of other streams.
+  uint64_t sm_margin;
 } ferroflash_forward_args;
 
 // The arguments of a backward pass. Zero it, then set `size` and what you need.

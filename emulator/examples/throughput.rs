@@ -27,7 +27,7 @@ fn wgmma(format: isa::Format) {
     let (mut d, operand) = ([[0.0; 4]; 16], u64::from(isa::shared_base() >> 4) | 64 << 32 | 1 << 62);
     isa::wgmma_fence();
     for _ in 0..STEPS {
-        isa::wgmma_shared(format, &mut d, operand, operand, true);
+        isa::wgmma_shared(format, &mut d, operand, operand, false, true);
     }
     isa::wgmma_commit();
     isa::wgmma_wait(0);

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::fault::require;
-use crate::isa::{Barrier, CopyQueue, Mbarrier, Warpgroup};
+use crate::isa::{Barrier, BulkQueue, CopyQueue, Mbarrier, Poll, Warpgroup};
 use crate::matrix::{Left, Right, Tile};
 use crate::order::{Agent, Agents, Clock, Stamp};
 use crate::shared::{Access, Shared};
@@ -64,6 +64,7 @@ pub(crate) struct Warp {
     /// How many wgmma groups the warp has committed, and how many it has waited for.
     pub wgmma_commits: u32,
     pub wgmma_complete: u32,
+    pub bulk: BulkQueue,
 }
 
 impl Warp {
@@ -90,6 +91,10 @@ pub(crate) struct Block {
     /// Registers for each thread of each warpgroup, after any `setmaxnreg`.
     pub registers: Vec<Option<u32>>,
     pub copies: Vec<CopyQueue>,
+    /// The threads that wait for other blocks.
+    pub polls: Vec<Poll>,
+    /// Whether it has released a word of global memory since the other blocks were last told.
+    pub has_released: bool,
     /// Room for the operands of one matrix instruction: a left one for each warp that takes part.
     pub left: [Left; 4],
     pub right: Right,
@@ -119,6 +124,8 @@ impl Block {
             warpgroups: (0..threads / 128).map(|_| Warpgroup::default()).collect(),
             registers: vec![None; threads / 128],
             copies: (0..threads).map(|_| CopyQueue::default()).collect(),
+            polls: Vec::new(),
+            has_released: false,
             left: Default::default(),
             right: Right::default(),
         }
@@ -220,9 +227,20 @@ impl Block {
                 "the block exits with a TMA copy in flight on {barrier}"
             );
         }
+        let is_copying = self.warps.iter().any(|warp| !warp.bulk.is_empty());
+        require!(!is_copying, MissingWait, "the block exits with a bulk copy in flight");
         for group in &self.warpgroups {
             require!(seen.covers(group.last_issue), MissingWait, "the block exits with a wgmma in flight");
         }
+    }
+
+    /// Wakes the threads whose word of global memory has come, and tells whether there were any.
+    pub fn wake_polls(&mut self) -> bool {
+        let before = self.polls.len();
+        for Poll { thread, .. } in self.polls.extract_if(.., |poll| poll.found() == poll.value) {
+            self.warps[thread / 32].ready |= 1 << (thread % 32);
+        }
+        self.polls.len() < before
     }
 
     /// One line for each warp that has not finished, saying what it waits for.
@@ -230,6 +248,8 @@ impl Block {
         let mut text = String::new();
         for (index, warp) in self.warps.iter().enumerate().filter(|(_, warp)| warp.exited != u32::MAX) {
             let mut waits: Vec<_> = self.mbarriers.iter().filter_map(|barrier| barrier.describe_wait(index)).collect();
+            let poll = self.polls.iter().find(|poll| poll.thread / 32 == index);
+            waits.extend(poll.map(|poll| format!("a global word to go from {} to {}", poll.found(), poll.value)));
             if warp.arrived != 0 {
                 waits.push(format!("lanes {:#010x} to reach {}", !warp.arrived, warp.collective));
             }

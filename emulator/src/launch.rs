@@ -4,10 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-use crate::Fault;
 use crate::fault::accept;
+use crate::progress::Running;
 use crate::scheduler::run_block;
 use crate::stack::{MAX_STACKS, Stacks};
+use crate::{Fault, FaultKind};
 
 /// The most shared memory that any modelled GPU gives a block.
 const MAX_SHARED_BYTES: u32 = 227 * 1024;
@@ -76,6 +77,7 @@ pub unsafe fn launch(launch: &Launch, body: &(dyn Fn() + Sync)) -> Result<(), Fa
     let workers = rayon::current_num_threads().min(launch.grid as usize).min(MAX_STACKS / threads);
     let stacks = (0..workers).map(|_| Stacks::take(threads)).collect::<Result<Vec<_>, _>>()?;
     let (next, finished, stop) = (AtomicU32::new(0), AtomicU32::new(0), AtomicBool::new(false));
+    let running = Running::default();
     // Blocks start in order and run to their end, so the lowest faulty one is always reached.
     let faults = stacks.into_par_iter().filter_map(|mut stacks| {
         while !stop.load(Relaxed) {
@@ -83,7 +85,7 @@ pub unsafe fn launch(launch: &Launch, body: &(dyn Fn() + Sync)) -> Result<(), Fa
             if index >= launch.grid {
                 break;
             }
-            if let Err(fault) = run_block(launch, index, body, &mut stacks) {
+            if let Err(fault) = running.count(|| run_block(launch, index, body, &mut stacks, &running)) {
                 stop.store(true, Relaxed);
                 return Some((index, fault));
             }
@@ -93,5 +95,8 @@ pub unsafe fn launch(launch: &Launch, body: &(dyn Fn() + Sync)) -> Result<(), Fa
         }
         None
     });
-    faults.min_by_key(|(index, _)| *index).map_or(Ok(()), |(_, fault)| Err(fault))
+    // A block that waits for a faulty one ends in a deadlock.
+    faults
+        .min_by_key(|(index, fault)| (fault.kind == FaultKind::Deadlock, *index))
+        .map_or(Ok(()), |(_, fault)| Err(fault))
 }

@@ -22,6 +22,7 @@ pub mod isa;
 mod launch;
 mod matrix;
 mod order;
+mod progress;
 mod scheduler;
 mod shared;
 mod stack;

@@ -18,6 +18,8 @@ pub(crate) enum Agent {
     Warp(usize),
     /// The same accesses as the asynchronous proxy sees them: behind, until a proxy fence.
     Fenced(usize),
+    /// The reads of a warp's bulk copies. The epoch is the number of the commit group.
+    Bulk(usize),
     /// A warpgroup's wgmma reads. The epoch is the number of the commit group.
     Wgmma(usize),
     /// The copies that signal one mbarrier, numbered in order of initialisation. The epoch is the number of the phase.
@@ -38,7 +40,8 @@ impl Agents {
             Agent::MbarrierState => 1,
             Agent::Warp(warp) => 2 + warp,
             Agent::Fenced(warp) => 2 + self.warps + warp,
-            Agent::Wgmma(group) => 2 + 2 * self.warps + group,
+            Agent::Bulk(warp) => 2 + 2 * self.warps + warp,
+            Agent::Wgmma(group) => 2 + 3 * self.warps + group,
             Agent::Tma(barrier) => self.first_tma() + barrier,
         }) as AgentId
     }
@@ -50,13 +53,14 @@ impl Agents {
             1 => Agent::MbarrierState,
             id if id < 2 + self.warps => Agent::Warp(id - 2),
             id if id < 2 + 2 * self.warps => Agent::Fenced(id - 2 - self.warps),
-            id if id < self.first_tma() => Agent::Wgmma(id - 2 - 2 * self.warps),
+            id if id < 2 + 3 * self.warps => Agent::Bulk(id - 2 - 2 * self.warps),
+            id if id < self.first_tma() => Agent::Wgmma(id - 2 - 3 * self.warps),
             id => Agent::Tma(id - self.first_tma()),
         }
     }
 
     fn first_tma(self) -> usize {
-        2 + 2 * self.warps + self.warps / 4
+        2 + 3 * self.warps + self.warps / 4
     }
 }
 

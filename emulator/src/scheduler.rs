@@ -10,6 +10,7 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 
 use crate::block::{Block, Collective, Warp};
 use crate::fault::require;
+use crate::progress::Running;
 use crate::stack::Stacks;
 use crate::{Fault, FaultKind, Launch};
 
@@ -89,12 +90,18 @@ fn arrive(warp: &mut Warp, lane: usize, collective: Collective) -> bool {
 }
 
 /// Runs block number `index` to its end, or to its first fault.
-pub(crate) fn run_block(launch: &Launch, index: u32, body: &dyn Fn(), stacks: &mut Stacks) -> Result<(), Fault> {
+pub(crate) fn run_block(
+    launch: &Launch,
+    index: u32,
+    body: &dyn Fn(),
+    stacks: &mut Stacks,
+    running: &Running,
+) -> Result<(), Fault> {
     capture_kernel_panics();
     let mut block = Block::new(launch, index);
     let outer = (BLOCK.replace(&raw mut block), YIELDER.get());
     let outcome =
-        panic::catch_unwind(AssertUnwindSafe(|| schedule(launch.seed ^ u64::from(index) << 32, body, stacks)));
+        panic::catch_unwind(AssertUnwindSafe(|| schedule(launch.seed ^ u64::from(index) << 32, body, stacks, running)));
     BLOCK.set(outer.0);
     YIELDER.set(outer.1);
     if let Err(payload) = outcome {
@@ -108,7 +115,7 @@ pub(crate) fn run_block(launch: &Launch, index: u32, body: &dyn Fn(), stacks: &m
 }
 
 /// Picks a warp at random and runs it until it blocks, for as long as any warp can run.
-fn schedule(mut seed: u64, body: &dyn Fn(), stacks: &mut Stacks) {
+fn schedule(mut seed: u64, body: &dyn Fn(), stacks: &mut Stacks, running: &Running) {
     let start = move |yielder: &Yielder<(), ()>, ()| {
         YIELDER.set(yielder);
         body();
@@ -122,6 +129,9 @@ fn schedule(mut seed: u64, body: &dyn Fn(), stacks: &mut Stacks) {
         let (first_warp, first_lane) = ((seed >> 32) as usize % warps, (seed >> 59) as u32);
         let mut order = (first_warp..warps).chain(0..first_warp);
         let Some(warp) = with(|block| order.find(|&warp| block.warps[warp].ready != 0)) else {
+            if with(|block| !block.polls.is_empty() && running.wait(|| block.wake_polls())) {
+                continue;
+            }
             return;
         };
         while let Some(thread) = with(|block| {
@@ -132,6 +142,9 @@ fn schedule(mut seed: u64, body: &dyn Fn(), stacks: &mut Stacks) {
             if let CoroutineResult::Return(()) = threads[thread].resume(()) {
                 with(Block::exit_thread);
             }
+        }
+        if with(|block| std::mem::take(&mut block.has_released)) {
+            running.end_round();
         }
     }
 }

@@ -140,6 +140,7 @@ impl Shared {
         let (kind, what) = match self.agents.agent(earlier.agent) {
             Agent::CpAsync => (FaultKind::MissingWait, "before the cp.async that writes it has been waited for".into()),
             Agent::Tma(_) => (FaultKind::MissingWait, "before the TMA copy that writes it has been waited for".into()),
+            Agent::Bulk(_) => (FaultKind::MissingWait, "before the bulk copy that reads it has been waited for".into()),
             Agent::Wgmma(_) => (FaultKind::MissingWait, "before the wgmma that reads it has been waited for".into()),
             Agent::MbarrierState => (FaultKind::Race, "which holds an mbarrier".into()),
             Agent::Warp(warp) | Agent::Fenced(warp) => {

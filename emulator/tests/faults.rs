@@ -19,14 +19,25 @@ fn input() -> u64 {
     INPUT.0.as_ptr() as u64
 }
 
+#[repr(align(16))]
+struct Output([AtomicU32; 4]);
+static OUTPUT: Output = Output([const { AtomicU32::new(0) }; 4]);
+
+fn output() -> u64 {
+    OUTPUT.0.as_ptr() as u64
+}
+
 fn spec() -> TensorMapSpec {
     let (dims, box_dims) = ([32, 8, 0, 0, 0], [32, 8, 0, 0, 0]);
     TensorMapSpec { address: input(), element_bytes: 4, rank: 2, dims, strides: [128, 0, 0, 0], box_dims }
 }
 
 fn run(shape: Launch, kernel: impl Fn() + Sync) -> Result<(), Fault> {
-    let memory = &[Region { address: input(), bytes: INPUT_BYTES.into(), writable: false }];
-    // SAFETY: the region is a static, and read-only.
+    let memory = &[
+        Region { address: input(), bytes: INPUT_BYTES.into(), writable: false },
+        Region { address: output(), bytes: size_of::<Output>() as u64, writable: true },
+    ];
+    // SAFETY: the regions are statics, and the writable one is atomic.
     unsafe { launch(&Launch { memory, shared_bytes: SHARED_BYTES, ..shape }, &kernel) }
 }
 
@@ -65,7 +76,7 @@ fn start_tma(spec: TensorMapSpec, barrier: u32) {
 fn start_wgmma() -> u32 {
     let descriptor = u64::from(shared_base() >> 4) | 64 << 32 | 1 << 62;
     wgmma_fence();
-    wgmma_shared(Format::F16, &mut [[0.0; 4]], descriptor, descriptor, false);
+    wgmma_shared(Format::F16, &mut [[0.0; 4]], descriptor, descriptor, false, false);
     wgmma_commit()
 }
 
@@ -109,6 +120,36 @@ fn a_wgmma_holds_its_operands_until_the_wait() {
         sync_threads();
         store_shared_x4(own_slot(), [0; 4]);
     });
+}
+
+/// The first thread of the grid copies a chunk, and leaves out the step with this name.
+fn copy_in_bulk(left_out: &str) {
+    let step = |name: &str, step: fn()| (name != left_out).then(step);
+    if (block_idx(), thread_idx()) == (0, 0) {
+        store_shared_x4(own_slot(), [0; 4]);
+        step("fence", fence_async_proxy);
+        bulk_store(output(), own_slot(), 16);
+        bulk_commit();
+        step("reads", bulk_wait_for_reads);
+        store_shared_x4(own_slot(), [0; 4]);
+        step("writes", bulk_wait);
+    }
+}
+
+#[test]
+fn a_bulk_copy_needs_a_fence_and_both_waits() {
+    for (step, kind, text) in [
+        ("fence", MissingFence, "cp.async.bulk"),
+        ("reads", MissingWait, "before the bulk copy"),
+        ("writes", MissingWait, "exits with a bulk copy"),
+    ] {
+        catches(kind, text, |right| copy_in_bulk(if right { "" } else { step }));
+    }
+}
+
+#[test]
+fn a_word_that_no_block_will_release_is_a_deadlock() {
+    catches(Deadlock, "a global word to go from 7 to 8", |right| wait_for_word(input(), if right { 7 } else { 8 }));
 }
 
 #[test]

@@ -58,7 +58,7 @@ pub use float8;
 pub use half;
 pub use merge::Partial;
 pub use options::{Arch, Options, Softmax};
-pub use plan::{BackwardPlan, Overrides, Plan};
+pub use plan::{BackwardPlan, DqMethod, Overrides, Plan};
 pub use problem::Limits;
 pub use safe::{Attention, Device, Gradients, Output, Strided, Tensor, TensorMut, TensorRef, Upstream};
 

@@ -90,6 +90,9 @@ pub struct Options {
     /// A promise that no sequence of a packed batch over a cache has more queries, which can save a launch. If it is
     /// broken the result is still right, but slower, and not batch-invariant.
     pub max_seqlen_q: Option<usize>,
+    /// Multiprocessors to leave free, so that kernels of other streams, such as NCCL's, can start while this call runs.
+    /// It must be under the device's number. Only Hopper's kernels would keep all of them to the end.
+    pub sm_margin: usize,
     pub(crate) overrides: Overrides,
 }
 
@@ -142,6 +145,11 @@ impl Options {
     /// Sets [`max_seqlen_q`](#structfield.max_seqlen_q).
     pub fn max_seqlen_q(self, queries: impl Into<Option<usize>>) -> Self {
         Self { max_seqlen_q: queries.into(), ..self }
+    }
+
+    /// Sets [`sm_margin`](#structfield.sm_margin).
+    pub fn sm_margin(self, sm_margin: usize) -> Self {
+        Self { sm_margin, ..self }
     }
 
     #[doc(hidden)]

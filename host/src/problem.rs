@@ -1,5 +1,6 @@
 //! What the planner is given: a checked call, and the device's limits.
 
+use crate::error::{Result, require};
 use crate::sizes::Sizes;
 use crate::{DType, Options};
 use ferroflash_kernels::params::{Descale, Tensor};
@@ -116,4 +117,11 @@ impl Limits {
 
     /// The emulator's default: an H100 with so few multiprocessors that small problems give each several tiles.
     pub const EMULATOR: Self = Self { multiprocessors: 4, ..Self::H100 };
+
+    /// What a call may use of the device.
+    pub(crate) fn left_to(&self, options: &Options) -> Result<Self> {
+        let (margin, most) = (options.sm_margin, self.multiprocessors.saturating_sub(1));
+        require!(margin <= most as usize, "sm_margin", "{margin}", "0 to {most}, which leaves one multiprocessor");
+        Ok(Self { multiprocessors: most + 1 - margin as u32, ..*self })
+    }
 }

@@ -55,6 +55,7 @@ fn bad_calls_name_the_argument_and_its_value() {
         (with(2, strided([5120, 512, 128, 2])), "dim stride of v is 2"),
         (with(3, strided([0, 256, 64, 1])), "strides of out"),
         (with(3, strided([2560, 248, 64, 1])), "strides of out"),
+        (good().options(Options::new().sm_margin(4)), "sm_margin is 4"),
         (good().lse(lse(&[2, 10, 4])), "shape of lse"),
         (good().lse(lse(&[2, 10, 4]).swap_axes(1, 2).unwrap()), "strides of lse"),
         (good().lse(dense(&[2, 4, 10])), "type of lse is bf16"),

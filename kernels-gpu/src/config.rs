@@ -93,8 +93,7 @@ impl Variant {
             (matches!(self.row_sum, RowSum::Vector), matches!(self.row_sum, RowSum::Widened));
         assert!(self.head_dim.is_multiple_of(32) && self.value_dim.is_multiple_of(32), "dims are multiples of 32");
         assert!(self.keys.is_multiple_of(if is_fp8 { 32 } else { 16 }), "a product takes 32 bytes of a row at a time");
-        assert!(!self.drops || sums_unrounded, "the row sum must be taken before dropout, on the vector units");
-        assert!(!self.drops || self.keys <= 128 && !is_fp8, "dropout takes up to 128 keys of 16 bits");
+        assert!(!self.drops || !is_fp8, "dropout takes 16 bits");
         assert!(!speculates || !sums_unrounded, "a speculative block's sum must wait until its P is accepted");
         assert!(self.early_fragments <= if speculates { self.keys / 8 } else { 0 }, "too many early fragments");
         assert!(self.tensor_scale <= 16 && self.tensor_rescale <= 16, "shares count sixteenths");
@@ -103,6 +102,8 @@ impl Variant {
             Family::Sm90 => {
                 assert!(self.fragments == 1 && matches!(self.warps, 8 | 12), "two or three warpgroups of 64 rows");
                 assert!(self.blocks == 1 && self.stages >= 2 && self.query_stages >= 1, "one CTA with its stages");
+                let sums_early = matches!(self.row_sum, RowSum::Vector | RowSum::Rounded);
+                assert!(!self.drops || sums_early, "the row sum must be taken before dropout");
                 assert!(!is_grouped, "the group maximum is for mma.sync");
                 assert!(!is_fp8 || !self.reads_pages, "e4m3 values are transposed, and so not paged");
                 assert!(

@@ -22,7 +22,6 @@ pub struct ScoreMod {
     /// The first step from a dot product to a score.
     factor: f32,
     softcap: f32,
-    /// Whether scores differ from dot products.
     is_active: u32,
 }
 
@@ -69,8 +68,9 @@ impl ScoreMod {
         self.softcap > 0.0
     }
 
+    /// Whether scores differ from dot products.
     #[inline]
-    pub(crate) fn is_active(&self) -> bool {
+    pub fn is_active(&self) -> bool {
         self.is_active != 0
     }
 
@@ -129,11 +129,15 @@ impl ScoreMod {
         start: u32,
     ) {
         dots.scale_rows([self.factor; 2]);
-        if self.is_capped() {
+        // As an opaque integer, the softcap leaves no comparisons for the main loop to carry.
+        let softcap = arch::opaque(self.softcap.to_bits());
+        if softcap != 0 {
             // Two sweeps, with a branch between them, take fewer registers than one.
-            dots.update(|x, _, _| precise_tanh(x));
-        }
-        if self.softcap != 0.0 {
+            if softcap > LARGEST_QUICK_CAP.to_bits() {
+                dots.update(|x, _, _| precise_tanh(x));
+            } else {
+                dots.update(|x, _, _| quick_tanh(x, 1.0));
+            }
             dots.update(|tanh, row, offset| {
                 *gradients.entry_mut(row, offset) *= 1.0 - tanh * tanh;
                 self.softcap * tanh
@@ -150,7 +154,7 @@ impl ScoreMod {
         let slopes = self.slopes + 4 * rows.tile.sequence.batch as u64 * self.slopes_batch_stride;
         let slopes = heads.map(|head| per_head(slopes, head));
         let distances = rows.mine().map(|query| (rows.tile.position(query.token) - (start + column()) as i32) as f32);
-        scores.update(|x, row, offset| arch::fma(-slopes[row], (distances[row] - offset as f32).abs(), x));
+        scores.update(|x, row, offset| arch::fma(-slopes[row], arch::abs(distances[row] - offset as f32), x));
     }
 
     /// The logit of a head's sink.

@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     softcap: float = 0.0
     softmax: str = "auto"
     arch: str = "auto"
+    sm_margin: int = 0
 
 
 class Serving(NamedTuple):
@@ -41,7 +42,14 @@ class Serving(NamedTuple):
 
 
 def settle(
-    dropout_p: float, scale: float | None, causal: bool, window: Window, softcap: float, softmax: str, arch: str
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window: Window,
+    softcap: float,
+    softmax: str,
+    arch: str,
+    sm_margin: int,
 ) -> Settings:
     """Takes the scalars in any of the forms that FlashAttention-2 takes. The native module checks their values."""
     if type(dropout_p) is not float or type(softcap) is not float:
@@ -50,7 +58,9 @@ def settle(
         scale = number("softmax_scale", scale)
     if type(window) is not tuple or len(window) != 2 or type(window[0]) is not int or type(window[1]) is not int:
         window = _bounds(window)
-    return Settings(dropout_p, scale, bool(causal), window[0], window[1], softcap, softmax, arch)
+    if type(sm_margin) is not int:
+        sm_margin = integer("sm_margin", sm_margin, "an integer from 0 up")
+    return Settings(dropout_p, scale, bool(causal), window[0], window[1], softcap, softmax, arch, sm_margin)
 
 
 def number(name: str, value: Any) -> Any:

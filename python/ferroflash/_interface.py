@@ -35,6 +35,7 @@ def flash_attn_func(
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
+    sm_margin: int = 0,
 ) -> Tensor | Any:
     """Attention of `q` (batch, seqlen_q, heads, dim) over `k` and `v` (batch, seqlen_k, kv_heads, dim).
 
@@ -48,7 +49,7 @@ def flash_attn_func(
 
     A tensor given as `out` receives the output, and is returned. There is then no gradient.
     """
-    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
     return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
@@ -73,9 +74,10 @@ def flash_attn_qkvpacked_func(
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
+    sm_margin: int = 0,
 ) -> Tensor | Any:
     """As `flash_attn_func`, with `qkv` (batch, length, 3, heads, dim)."""
-    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     q, k, v = _unpack("qkv", qkv, 5, 3)
     tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
     return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
@@ -102,9 +104,10 @@ def flash_attn_kvpacked_func(
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
+    sm_margin: int = 0,
 ) -> Tensor | Any:
     """As `flash_attn_func`, with `kv` (batch, seqlen_k, 2, kv_heads, dim)."""
-    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     k, v = _unpack("kv", kv, 5, 2)
     tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
     return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
@@ -137,13 +140,14 @@ def flash_attn_varlen_func(
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
+    sm_margin: int = 0,
 ) -> Tensor | Any:
     """As `flash_attn_func`, for sequences laid end to end: tensors are (tokens, heads, dim), the LSE (heads, tokens).
 
     Sequence b has the tokens from entry b of the offsets up to entry b + 1. With `block_table`, `k` and `v` are
     (pages, page size, kv_heads, dim), and there is neither dropout nor a backward pass.
     """
-    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     tensors = _with_options(
         _packed(q, k, v, cu_seqlens_q, cu_seqlens_k), alibi_slopes, sinks, q_descale, k_descale, v_descale
     )
@@ -178,9 +182,10 @@ def flash_attn_varlen_qkvpacked_func(
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
+    sm_margin: int = 0,
 ) -> Tensor | Any:
     """As `flash_attn_varlen_func`, with `qkv` (tokens, 3, heads, dim)."""
-    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     q, k, v = _unpack("qkv", qkv, 4, 3)
     tensors = _with_options(
         _packed(q, k, v, cu_seqlens, cu_seqlens), alibi_slopes, sinks, q_descale, k_descale, v_descale
@@ -213,9 +218,10 @@ def flash_attn_varlen_kvpacked_func(
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
+    sm_margin: int = 0,
 ) -> Tensor | Any:
     """As `flash_attn_varlen_func`, with `kv` (tokens, 2, kv_heads, dim)."""
-    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+    settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     k, v = _unpack("kv", kv, 4, 2)
     tensors = _with_options(
         _packed(q, k, v, cu_seqlens_q, cu_seqlens_k), alibi_slopes, sinks, q_descale, k_descale, v_descale

@@ -42,6 +42,7 @@ def flash_attn_with_kvcache(
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
+    sm_margin: int = 0,
 ) -> Tensor | Any:
     """Writes `k` and `v`, if given, into the caches after `cache_seqlens`, then attends to the caches.
 
@@ -78,7 +79,7 @@ def flash_attn_with_kvcache(
     }
     is_list = isinstance(cache_seqlens, Tensor) and cache_seqlens.dim()
     tensors["cache_seqlens"] = cache_seqlens if is_list else _equal_lengths(cache_seqlens, tensors)
-    settings = settle(0.0, softmax_scale, causal, window_size, softcap, softmax, arch)
+    settings = settle(0.0, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     # Reading a tensor's value would wait for the device.
     longest = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q
     serving = Serving(bool(rotary_interleaved), num_splits, bool(batch_invariant), longest)

@@ -1,7 +1,7 @@
 """The passes as `torch.ops.ferroflash` operators, which compilers, modes and tensor subclasses can see.
 
 An operator takes tensors, then the settings, then scalars of its own. A schema may only gain arguments that come last
-and have defaults.
+and have defaults, so the last of the settings, `sm_margin`, follows those scalars.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,8 @@ _SCHEMA_TYPES = {float: "float", float | None: "float?", int: "SymInt", int | No
 
 
 def _fields(scalars: type) -> str:
-    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in scalars.__annotations__.items())
+    fields = scalars.__annotations__.items()
+    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields if name != "sm_margin")
 
 
 class Operator:
@@ -45,20 +46,24 @@ class Operator:
     ) -> None:
         types = dict.fromkeys(required, "Tensor") | {name: f"Tensor(a{index}!)" for index, name in enumerate(mutated)}
         tensors = ", ".join(f"{types.get(name, 'Tensor?')} {name}" for name in inputs)
-        schema = f"{name}({tensors}, {_fields(Settings)}, {scalars}) -> ({', '.join(['Tensor'] * results)})"
+        arguments = f"{tensors}, {_fields(Settings)}, {scalars}, SymInt sm_margin=0"
+        schema = f"{name}({arguments}) -> ({', '.join(['Tensor'] * results)})"
         LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.name, self.inputs, self.overload = name, inputs, getattr(torch.ops.ferroflash, name).default
+        self.margin_place = arguments.count(",")
         torch.library.register_kernel(self.overload, None, lambda *given: real(*self.split(given)), lib=LIBRARY)
         torch.library.register_fake(self.overload, lambda *given: fake(*self.split(given)), lib=LIBRARY)
 
     def __call__(self, tensors: Tensors, settings: Settings, *scalars: object) -> Any:
-        return self.overload(*[tensors.get(name) for name in self.inputs], *settings, *scalars)
+        inputs = [tensors.get(name) for name in self.inputs]
+        return self.overload(*inputs, *settings[:-1], *scalars, sm_margin=settings.sm_margin)
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The inverse of a call. The dispatcher leaves out last arguments that have their default."""
-        count, end = len(self.inputs), len(self.inputs) + len(Settings._fields)
+        count, end = len(self.inputs), len(self.inputs) + len(Settings._fields) - 1
         tensors = {name: tensor for name, tensor in zip(self.inputs, arguments, strict=False) if tensor is not None}
-        return tensors, Settings(*arguments[count:end]), *arguments[end:]
+        scalars, margin = arguments[end : self.margin_place], arguments[self.margin_place :]
+        return tensors, Settings(*arguments[count:end], *margin), *scalars
 
 
 def _layout(keep_layout: bool) -> Layout:

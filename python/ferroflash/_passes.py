@@ -3,6 +3,7 @@
 Each is first tried on the tensors as they are, so that the usual call pays for no check in Python.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +49,15 @@ def backward(tensors: Tensors, settings: Settings, partial: bool, layout: Layout
     tensors = tensors | gradients
     if 0 in tensors["dout"].stride():  # The gradient of a sum, which is too common for a second try.
         tensors["dout"] = tensors["dout"].contiguous()
-    _run(Engine.backward, tensors, (settings, layout.heads_first, partial), ("dq", "dk", "dv"))
+    call = tensors, (settings, layout.heads_first, partial), ("dq", "dk", "dv")
+    try:
+        _run(Engine.backward, *call)
+    except torch.OutOfMemoryError:
+        if torch.are_deterministic_algorithms_enabled():
+            raise
+        message = "Ferroflash has too little memory for its fastest backward pass; a slower one rounds differently"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _run(Engine.frugal_backward, *call)
     return gradients
 
 

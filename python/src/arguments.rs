@@ -46,6 +46,7 @@ impl<'py> FromPyObject<'_, 'py> for Settings {
             .causal(fields.get(intern!(py, "causal"), "a bool")?)
             .window(bound(intern!(py, "window_left"))?, bound(intern!(py, "window_right"))?)
             .softcap(fields.get::<f32>(intern!(py, "softcap"), "a number, or 0 for none")?)
+            .sm_margin(fields.get(intern!(py, "sm_margin"), "an integer from 0 up")?)
             .softmax(fields.choice(intern!(py, "softmax"), &modes)?)
             .arch(
                 fields

@@ -64,6 +64,19 @@ impl Engine {
         self.launch(tensors.py(), &guarded(|| self.engine.prepare_backward(&call))?, report)
     }
 
+    /// As `backward`, with the least workspace.
+    fn frugal_backward(
+        &self,
+        tensors: &Named,
+        report: Report,
+        settings: Settings,
+        heads_first: bool,
+        partial: bool,
+    ) -> PyResult<()> {
+        let call = self.reader.read(tensors, heads_first)?.backward(&settings)?.partial(partial).with_least_workspace();
+        self.launch(tensors.py(), &guarded(|| self.engine.prepare_backward(&call))?, report)
+    }
+
     fn cached(&self, tensors: &Named, report: Report, settings: Settings, serving: Serving) -> PyResult<()> {
         let views = self.reader.read(tensors, false)?;
         views.expect_output_apart()?;

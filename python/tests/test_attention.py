@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ferroflash
-from ferroflash import _ops, flash_attn_func, flash_attn_varlen_func
+from ferroflash import _engines, _ops, flash_attn_func, flash_attn_varlen_func
 from ferroflash._arguments import Settings
 from reference import (
     assert_equal,
@@ -165,3 +165,23 @@ def test_partial_backward_passes_add_up(device):
     (dq0, dk0, dv0), (dq1, dk1, dv1) = backward(slice(20), True), backward(slice(20, None), True)
     joined = dq0 + dq1, torch.cat([dk0, dk1], 1), torch.cat([dv0, dv1], 1)
     torch.testing.assert_close(joined, backward(slice(None), False), atol=3e-3, rtol=2e-3)
+
+
+def test_a_backward_pass_makes_do_with_little_memory(device, monkeypatch):
+    shapes = (1, 300, 8, 16), (1, 20, 1, 16), (1, 20, 1, 16)
+    inputs, empty = [torch.randn(shape).to(device, torch.bfloat16) for shape in shapes], torch.empty
+    expected = results_and_gradients(flash_attn_func, inputs)
+
+    def scarce(*size, **options):
+        if options.get("dtype") is torch.uint8 and size[0] > 16 + 16 * 8 * 300:
+            raise torch.OutOfMemoryError
+        return empty(*size, **options)
+
+    monkeypatch.setattr(torch, "empty", scarce)
+    monkeypatch.setattr(_engines, "_engines", {})
+    with pytest.warns(Warning) as caught:
+        torch.testing.assert_close(results_and_gradients(flash_attn_func, inputs), expected, atol=0.05, rtol=0.02)
+        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+        with pytest.raises(torch.OutOfMemoryError):
+            results_and_gradients(flash_attn_func, inputs)
+    assert sum("too little memory" in str(warning.message) for warning in caught) == 1

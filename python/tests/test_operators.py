@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ferroflash
-from ferroflash import _library, flash_attn_func, flash_attn_with_kvcache
+from ferroflash import _library, _passes, flash_attn_func, flash_attn_with_kvcache
 from reference import assert_equal, compiled, ints, only_cuda, qkv, randn, results_and_gradients
 
 SETTINGS = (0.0, None, True, -1, -1, 0.0, "auto", "auto")
@@ -207,3 +207,24 @@ def test_the_operators_results_are_contiguous_by_default(device):
     out, lse = torch.ops.ferroflash.forward(*inputs, *SETTINGS)
     gradients = torch.ops.ferroflash.backward(*inputs, out, lse, out, None, *SETTINGS, False)
     assert all(result.is_contiguous() for result in (out, lse, *gradients))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_a_margin_reaches_both_passes(device, wrap, monkeypatch):
+    margins, run = [], _passes.run
+
+    def recording(method, tensors, arguments):
+        margins.append(arguments[0].sm_margin)
+        run(method, tensors, arguments)
+
+    inputs = qkv(device)
+    expected = results_and_gradients(flash_attn_func, inputs)
+    monkeypatch.setattr(_passes, "run", recording)
+    assert_equal(results_and_gradients(wrap(lambda q, k, v: flash_attn_func(q, k, v, sm_margin=3)), inputs), expected)
+    assert margins == [3, 3]
+
+
+@pytest.mark.parametrize(("margin", "error"), [(-1, TypeError), (1.5, TypeError), (10000, ValueError)])
+def test_a_bad_margin_is_named(device, margin, error):
+    with pytest.raises(error, match=f"sm_margin is {margin}; expected"):
+        flash_attn_func(*qkv(device), sm_margin=margin)

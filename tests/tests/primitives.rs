@@ -139,6 +139,7 @@ fn scalar() -> Case {
                 a.mul_add(b, if c != 0.0 && c.abs() < least && least.is_finite() { least.copysign(c) } else { c });
             if sum.is_nan() { 0x7fff } else { bf16::from_f32(sum).to_bits() }
         };
+        let sign = |x: f32, byte: usize| if x.to_le_bytes()[byte] >= 128 { 0xff } else { 0 };
         let flush = |x: f32| if x.is_subnormal() { 0f32.copysign(x) } else { x };
         // PTX bounds the error by 2 ulp, or for a logarithm near zero by 2^-22; the expectation is rounded too.
         let near =
@@ -151,7 +152,18 @@ fn scalar() -> Case {
                 Near(WIDEN[0]((c.to_bits() >> 16) as u16), 0.0),
                 Bits(pair(fused([a, b, c]), fused([b, c, a]))),
             ],
-            [near(flush(a.exp2()), 0.0), near(flush(a).log2(), 1.0), near(flush(1.0 / flush(a)), 0.0), Bits(0)],
+            [
+                near(flush(a.exp2()), 0.0),
+                near(flush(a).log2(), 1.0),
+                near(flush(1.0 / flush(a)), 0.0),
+                Near(a.abs(), 0.0),
+            ],
+            [
+                pack(|x| if x > 0.0 { f16::from_f32(x).to_bits() } else { 0 }),
+                pack(|x| if x > 0.0 { bf16::from_f32(x).to_bits() } else { 0 }),
+                Bits(a.to_bits() | b.to_bits() & !c.to_bits()),
+                Bits(u32::from_le_bytes([sign(a, 0), sign(a, 3), sign(b, 3), a.to_le_bytes()[1]])),
+            ],
         ]
     })
 }
@@ -251,6 +263,24 @@ fn tma() -> Case {
     Case { map: Some(map), ..case }
 }
 
+fn bulk() -> Case {
+    let input = random(4 * 32, |rng| rng.random::<u32>());
+    let element = |row: usize, column: usize| (input[4 * (4 * row + column / 2)] >> (column % 2 * 16)) as u16;
+    Case::new(&conformance::bulk::KERNEL, 3, &input, |index| {
+        let (lane, only) = (index % 32, |condition: bool, word: u32| if condition { word } else { 0 });
+        let transposed = pair(element(lane % 4 * 2, lane / 4), element(lane % 4 * 2 + 1, lane / 4));
+        let sums = |first: usize| from_fn(|i| only(index == 0, ((1 + 2 + 4) as f32 * (first + i) as f32).to_bits()));
+        let records: [_; conformance::bulk::RECORDS] = [
+            from_fn(|i| input[4 * (lane % 8 * 4 + i) + lane / 8]),
+            [only(lane % 3 != 0, transposed), 0, 0, 0],
+            sums(0),
+            sums(4),
+            [only(index == 0, 3), 0, 0, 0],
+        ];
+        records.map(|record| record.map(Bits)).to_vec()
+    })
+}
+
 fn wgmma() -> Case {
     let input = elements(64 * 128);
     Case::new(&conformance::wgmma::KERNEL, 1, &bytemuck::pod_collect_to_vec(&input), |thread| {
@@ -261,7 +291,9 @@ fn wgmma() -> Case {
             (0..panels).map(|j| fragment(thread % 32, |m, n, _| Near(dot(m, 8 * j + n) + c, 0.0))).collect::<Vec<_>>()
         };
         let first = product(3, 32, 0.0, &|k, n| at(32 + n, 64 + k));
-        [first, product(1, 16, 1.0, &|k, n| at(n, 16 + k)), product(9, 16, 0.0, &|k, n| at(16 + k, n))].concat()
+        let term = |m: usize, n, k: usize| at(16 + k, 64 + thread % 128 / 32 * 16 + m) * at(48 + k, n);
+        let last = vec![fragment(thread % 32, |m, n, _| Near((0..16).map(|k| term(m, n, k)).sum(), 0.0))];
+        [first, product(1, 16, 1.0, &|k, n| at(n, 16 + k)), product(9, 16, 0.0, &|k, n| at(16 + k, n)), last].concat()
     })
 }
 
@@ -361,7 +393,7 @@ fn sums_match(mut case: Case, draw: Draw, device: &Device) -> Result<()> {
 
 fn main() -> ExitCode {
     let mut suite = Suite::new();
-    for case in [scalar(), warp(), memory(), mma(), tma(), wgmma(), e4m3()] {
+    for case in [scalar(), warp(), memory(), mma(), tma(), wgmma(), e4m3(), bulk()] {
         suite.add(case.kernel.name, move |device| case.check(device));
     }
     for (instruction, case) in [("mma", mma as fn() -> Case), ("wgmma", wgmma)] {

@@ -58,10 +58,11 @@ fn dispatch(mut args: Arguments) -> Result<()> {
     let task: Box<dyn FnOnce() -> Result<()>> = match args.subcommand()?.as_deref() {
         Some("build-ptx") => {
             let check = args.contains("--check");
+            let only: Option<String> = args.opt_value_from_str("--only")?;
             let options = kernels::Options {
                 check,
-                later_gpus: !check,
-                only: args.opt_value_from_str("--only")?,
+                later_gpus: !check && only.is_none(),
+                only,
                 experiments: args.contains("--experiments"),
             };
             Box::new(move || kernels::build(&options))

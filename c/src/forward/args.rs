@@ -79,6 +79,8 @@ pub struct ForwardArgs {
     pub batch_invariant: Flag,
     /// A promise about packed queries over a cache, which can save a launch. 0 is none.
     pub max_seqlen_q: u32,
+    /// Multiprocessors to leave free for the kernels of other streams.
+    pub sm_margin: u64,
 }
 
 // SAFETY: it holds only numbers and pointers, and the 32-bit fields come in pairs.
@@ -166,7 +168,8 @@ impl ForwardArgs {
             .softmax(softmax(self.softmax)?)
             .splits(unless_zero(self.splits))
             .batch_invariant(flag("batch_invariant", self.batch_invariant)?)
-            .max_seqlen_q(unless_zero(self.max_seqlen_q)))
+            .max_seqlen_q(unless_zero(self.max_seqlen_q))
+            .sm_margin(self.sm_margin as usize))
     }
 }
 
@@ -183,8 +186,8 @@ mod tests {
         let defaults = Options::new().softcap(0.0);
         assert_eq!(args.options().unwrap(), defaults);
         (args.arch, args.softmax) = (FERROFLASH_ARCH_SM80, FERROFLASH_SOFTMAX_TENSOR_FULL);
-        (args.splits, args.batch_invariant, args.max_seqlen_q) = (3, 1, 5);
+        (args.splits, args.batch_invariant, args.max_seqlen_q, args.sm_margin) = (3, 1, 5, 2);
         let expected = defaults.arch(ferroflash::Arch::Sm80).softmax(ferroflash::Softmax::TensorFull);
-        assert_eq!(args.options().unwrap(), expected.splits(3).batch_invariant(true).max_seqlen_q(5));
+        assert_eq!(args.options().unwrap(), expected.splits(3).batch_invariant(true).max_seqlen_q(5).sm_margin(2));
     }
 }

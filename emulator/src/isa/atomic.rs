@@ -1,9 +1,10 @@
 //! Accesses to global memory on which blocks may race.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use super::global;
+use crate::scheduler::{suspend, with};
 
 /// An acquiring load, spelled so that it is valid on read-only pages too.
 ///
@@ -51,4 +52,38 @@ pub fn atomic_add_u64(address: u64, x: u64, active: bool) -> u64 {
 /// `atom.global.cas.b64`: the old value where `active` holds, and 0 elsewhere.
 pub fn atomic_cas_u64(address: u64, expected: u64, new: u64, active: bool) -> u64 {
     atomic_u64(address, active, |word| word.compare_exchange(expected, new, AcqRel, Acquire).unwrap_or_else(|old| old))
+}
+
+/// A thread that waits for a word of global memory to take a value.
+#[derive(Clone, Copy)]
+pub(crate) struct Poll {
+    pub thread: usize,
+    word: *const u32,
+    pub value: u32,
+}
+
+impl Poll {
+    pub fn found(&self) -> u32 {
+        // SAFETY: `wait_for_word` has checked the address.
+        unsafe { acquire(self.word) }
+    }
+}
+
+/// `ld.acquire.gpu.b32`, until it gives `value`.
+pub fn wait_for_word(address: u64, value: u32) {
+    let poll = Poll { thread: with(|block| block.thread), word: global("ld.acquire", address, false), value };
+    if poll.found() != value {
+        with(|block| {
+            block.polls.push(poll);
+            block.warp().ready &= !(1 << (poll.thread % 32));
+        });
+        suspend();
+    }
+}
+
+/// `st.release.gpu.b32`.
+pub fn release_word(address: u64, value: u32) {
+    // SAFETY: the address is aligned and in a writable region, on which blocks race only through atomics.
+    unsafe { AtomicU32::from_ptr(global("st.release", address, true)) }.store(value, Release);
+    with(|block| block.has_released = true);
 }

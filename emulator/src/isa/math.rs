@@ -103,6 +103,30 @@ pub fn pack_bf16(low: f32, high: f32) -> u32 {
     pack(low, high, |x| bf16::from_f32(x).to_bits())
 }
 
+/// `cvt.rn.relu.f16x2.f32`.
+#[inline]
+pub fn pack_relu_f16(low: f32, high: f32) -> u32 {
+    pack_f16(max_nan(low, 0.0), max_nan(high, 0.0))
+}
+
+/// `cvt.rn.relu.bf16x2.f32`.
+#[inline]
+pub fn pack_relu_bf16(low: f32, high: f32) -> u32 {
+    pack_bf16(max_nan(low, 0.0), max_nan(high, 0.0))
+}
+
+/// `lop3.b32` with the table 0xf4.
+#[inline]
+pub fn or_unless(a: u32, b: u32, c: u32) -> u32 {
+    a | b & !c
+}
+
+/// `abs.f32`.
+#[inline]
+pub fn abs(x: f32) -> f32 {
+    x.abs()
+}
+
 /// `cvt.f32.f16`.
 #[inline]
 pub fn widen_f16(bits: u16) -> f32 {
@@ -150,7 +174,10 @@ pub fn widen_e4m3(pair: u16) -> u32 {
 #[inline]
 pub fn permute(low: u32, high: u32, picks: u32) -> u32 {
     let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
-    u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(picks >> shift & 0xf) as usize]))
+    u32::from_le_bytes([0, 4, 8, 12].map(|shift| {
+        let byte = bytes[(picks >> shift & 7) as usize];
+        if picks >> shift & 8 == 0 { byte } else { (byte as i8 >> 7) as u8 }
+    }))
 }
 
 #[cfg(test)]

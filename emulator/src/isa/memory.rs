@@ -87,7 +87,7 @@ pub(crate) fn load<const N: usize>(instruction: &str, address: u64) -> [u32; N] 
     global_words(instruction, address, false).map(|word| word.load(Relaxed))
 }
 
-fn store<const N: usize>(address: u64, values: [u32; N], active: bool) {
+pub(crate) fn store<const N: usize>(address: u64, values: [u32; N], active: bool) {
     if active {
         let words = global_words::<N>("st.global", address, true);
         words.into_iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
@@ -126,5 +126,10 @@ pub fn store_global_x2(address: u64, x: [u32; 2], active: bool) {
 
 /// `st.global.v4.b32`, where `active` holds.
 pub fn store_global_x4(address: u64, value: [u32; 4], active: bool) {
+    store(address, value, active);
+}
+
+/// `st.global.cs.v4.b32`, where `active` holds.
+pub fn store_streaming_x4(address: u64, value: [u32; 4], active: bool) {
     store(address, value, active);
 }

@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use super::words;
+use super::{bytes, words};
 use crate::block::{Block, Collective};
 use crate::fault::require;
 use crate::matrix::{Format, Word, fragment, left_from_registers, multiply_add, right_from_registers, set_fragment};
@@ -46,6 +46,31 @@ pub fn ldmatrix(row: u32) -> [u32; 4] {
 #[inline(always)]
 pub fn ldmatrix_transposed(row: u32) -> [u32; 4] {
     load_matrices("ldmatrix.trans", row, true)
+}
+
+/// `stmatrix.x4`.
+pub fn stmatrix(row: u32, x: [u32; 4]) {
+    converge(Collective::new("stmatrix", []), [row, x[0], x[1], x[2], x[3]], |block| {
+        let inputs = block.warp().inputs;
+        let (shared, access) = block.shared("stmatrix");
+        for (lane, input) in inputs.iter().enumerate() {
+            let words = from_fn(|pair| inputs[lane % 8 * 4 + pair][1 + lane / 8]);
+            shared.write(input[0], bytes::<CHUNK, 4>(words), &access);
+        }
+    });
+}
+
+/// `movmatrix.trans`.
+#[inline(always)]
+pub fn movmatrix(pair: u32) -> u32 {
+    converge(Collective::new("movmatrix", []), [pair], |block| {
+        let warp = block.warp();
+        warp.outputs[0] = transpose(&warp.inputs.map(|input| input[0]));
+    });
+    with(|block| {
+        let lane = block.lane();
+        block.warp().outputs[0][lane]
+    })
 }
 
 /// Pools each lane's four A registers, two B registers and four accumulators, and returns its share of the result.

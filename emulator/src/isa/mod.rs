@@ -5,6 +5,7 @@
 
 mod atomic;
 mod barrier;
+mod bulk;
 mod cp_async;
 mod grid;
 mod math;
@@ -17,5 +18,6 @@ mod wgmma;
 
 pub use crate::matrix::Format;
 pub use {
-    atomic::*, barrier::*, cp_async::*, grid::*, math::*, mbarrier::*, memory::*, mma::*, thread::*, tma::*, wgmma::*,
+    atomic::*, barrier::*, bulk::*, cp_async::*, grid::*, math::*, mbarrier::*, memory::*, mma::*, thread::*, tma::*,
+    wgmma::*,
 };

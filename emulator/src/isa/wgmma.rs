@@ -126,7 +126,7 @@ struct Operands {
     /// `None` when A is in registers.
     a: Option<u64>,
     b: u64,
-    /// Whether B is N-major.
+    /// Whether B is N-major, and an A in shared memory M-major.
     transposed: bool,
     panels: usize,
 }
@@ -165,6 +165,12 @@ fn compute(block: &mut Block, index: usize, Operands { format, a, b, transposed,
     for (warp, left) in block.left.iter_mut().enumerate() {
         let mut rows = [[0; 8]; 16];
         match a {
+            Some(a) if transposed => {
+                for (k, half) in (0..32).map(|index| (index / 2, index % 2)) {
+                    let column: [u16; 8] = cast(a.read(shared, &access, k, 2 * warp + half));
+                    (0..8).for_each(|row| rows[8 * half + row][k / 2] |= u32::from(column[row]) << (k % 2 * 16));
+                }
+            }
             Some(a) => (0..16).for_each(|row| rows[row] = a.read_row(shared, &access, 16 * warp + row)),
             None => rows = left_from_registers(&warps[warp].inputs),
         }
@@ -228,9 +234,10 @@ fn issue(operands: Operands, d: &mut [[f32; 4]], registers: [u32; 4], accumulate
     });
 }
 
-/// `wgmma.mma_async.m64nNk16`, or `k32` in e4m3, with both operands in shared memory and K-major. N is 8 times the length of `d`.
-pub fn wgmma_shared(format: Format, d: &mut [[f32; 4]], a: u64, b: u64, accumulate: bool) {
-    issue(Operands { format, a: Some(a), b, transposed: false, panels: d.len() }, d, [0; 4], accumulate);
+/// `wgmma.mma_async.m64nNk16`, or `k32` in e4m3, with both operands in shared memory, K-major unless `transposed`.
+/// N is 8 times the length of `d`.
+pub fn wgmma_shared(format: Format, d: &mut [[f32; 4]], a: u64, b: u64, transposed: bool, accumulate: bool) {
+    issue(Operands { format, a: Some(a), b, transposed, panels: d.len() }, d, [0; 4], accumulate);
 }
 
 /// As [`wgmma_shared`], with `a` in registers. `b` is N-major if `transposed`.

@@ -105,7 +105,7 @@ fn is_dense(problem: &Problem) -> bool {
 
 fn serves(role: Role, problem: &Problem, limits: &Limits) -> bool {
     match problem.options.softmax {
-        Softmax::Auto if problem.dropout.is_some() => role == Role::Vector,
+        Softmax::Auto if problem.dropout.is_some() => matches!(role, Role::Auto | Role::Vector),
         Softmax::Auto if role == Role::Long => is_long(problem, limits),
         Softmax::Auto if role == Role::Short => is_short(problem),
         Softmax::Auto => matches!(role, Role::Auto | Role::Tensor),

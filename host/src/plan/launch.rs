@@ -39,14 +39,8 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
         redone: 0,
         schedule,
         window: window(problem),
-        score_mod: ScoreMod::new(
-            problem.scale,
-            problem.softcap,
-            problem.alibi,
-            problem.alibi_batch_stride,
-            problem.sinks,
-        ),
-        dropout: problem.dropout.map(|(probability, state)| Dropout::new(probability, state)).unwrap_or_default(),
+        score_mod: score_mod(problem),
+        dropout: problem.dropout.map_or(Dropout::OFF, |(probability, state)| Dropout::new(probability, state)),
         head_dim: sizes.head_dim as u32,
         value_dim: sizes.value_dim as u32,
         box_keys: 0,
@@ -57,6 +51,10 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
             ..Fp8::default()
         },
     }
+}
+
+pub(super) fn score_mod(problem: &Problem) -> ScoreMod {
+    ScoreMod::new(problem.scale, problem.softcap, problem.alibi, problem.alibi_batch_stride, problem.sinks)
 }
 
 pub(super) fn window(problem: &Problem) -> Window {

@@ -12,7 +12,7 @@ mod tiles;
 mod transpose;
 
 pub use backward::BackwardPlan;
-pub use overrides::Overrides;
+pub use overrides::{DqMethod, Overrides};
 
 use crate::problem::{Limits, Problem};
 use crate::{Arch, Error, Result, Softmax};
@@ -40,6 +40,7 @@ enum Work {
 
 /// Picks the kernels, tiles, shared-memory sizes and grids.
 pub(crate) fn plan(problem: &Problem, limits: &Limits) -> Result<Plan> {
+    let limits = &limits.left_to(&problem.options)?;
     let family = kernel::family(problem, limits)?;
     let work = match decode::route(problem, limits)? {
         decode::Route::None => Work::Tiles(Tiles::new(problem, limits, family, 0)?),

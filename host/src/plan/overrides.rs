@@ -12,6 +12,22 @@ pub struct Overrides {
     pub tail_heads: Option<u32>,
     /// The parts of each tile of a backward pass: at most so many along the heads, and so many along the length.
     pub parts: Option<[u32; 2]>,
+    /// How a backward pass computes dQ, if the call allows that.
+    pub dq: Option<DqMethod>,
+    /// The most bytes of stored dS.
+    pub panel_bytes: Option<u64>,
     /// Whether the workspace's second `u32` counts the rows that the fallback computes again.
     pub counts_redone: bool,
+}
+
+/// How a backward pass computes dQ. Not a stable interface.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DqMethod {
+    /// In a pass over queries, which computes the scores a second time.
+    OwnPass,
+    /// In the pass over keys, whose tiles add their shares in order.
+    OrderedAdds,
+    /// From the dS that the pass over keys stores.
+    StoredDs,
 }

@@ -55,9 +55,17 @@ pub(super) fn cut(problem: &Problem, rows: usize, pack_log2: u32) -> Result<Sche
         tile_tokens: (rows >> pack_log2) as u32,
         pair_tiles: pair_tiles as u32,
         pairs: if tiles == 0 { 0 } else { pairs as u32 },
+        first_pair: 0,
+        group_pairs: (sizes.heads / sizes.kv_heads).div_ceil(1 << pack_log2) as u32,
         last_group_pairs: 0,
         ascends: 0,
     })
+}
+
+/// The same tiles in L2 groups of so many `pairs`, and a last group that has at least `last`.
+pub(super) fn regrouped(schedule: Schedule, pairs: u32, last: u32) -> Schedule {
+    let before_last = schedule.pairs.saturating_sub(last.max(1)) / pairs * pairs;
+    Schedule { group_pairs: pairs, last_group_pairs: schedule.pairs - before_last, ..schedule }
 }
 
 /// The problem with its queries and keys exchanged, as far as a schedule knows them.

@@ -1,6 +1,7 @@
 //! The arguments of a backward pass.
 
 use super::{Forward, View};
+use crate::DqMethod;
 
 /// The arguments of a backward pass. Its results repeat bit for bit.
 ///
@@ -19,7 +20,7 @@ pub struct Backward {
 
 impl Backward {
     /// The gradients of a `forward` call that has run with an LSE and without a cache. Of its options, the family
-    /// applies here too; the softmax mode and the splits only concern the forward pass.
+    /// and the margin apply here too; the softmax mode and the splits only concern the forward pass.
     pub fn new(forward: Forward, dout: View, dq: View, dk: View, dv: View) -> Self {
         Self { forward, dout, gradients: [dq, dk, dv], dlse: None, dsinks: None, is_partial: false }
     }
@@ -40,7 +41,10 @@ impl Backward {
         Self { is_partial, ..self }
     }
 
-    pub(super) fn with_whole_tiles(mut self) -> Self {
+    /// The same call, by the method that needs only the row statistics in its workspace. Not a stable interface.
+    #[doc(hidden)]
+    pub fn with_least_workspace(mut self) -> Self {
+        self.forward.options.overrides.dq = Some(DqMethod::OwnPass);
         self.forward.options.overrides.parts = Some([1, 1]);
         self
     }

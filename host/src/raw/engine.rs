@@ -169,7 +169,8 @@ impl Engine {
 
     /// As [`Engine::preload`], for a backward pass.
     pub fn preload_backward(&self, call: &Backward) -> Result<()> {
-        self.prepare_backward(call)?.preload()
+        self.prepare_backward(call)?.preload()?;
+        self.prepare_backward(&call.with_least_workspace())?.preload()
     }
 
     /// Queues a backward pass, as [`Engine::forward`] does a forward one. [`Engine::plan_backward`] gives the size of
@@ -180,9 +181,9 @@ impl Engine {
     pub unsafe fn backward(&self, call: &Backward, workspace: Workspace, stream: Stream) -> Result<()> {
         let (mut prepared, whole);
         prepared = self.prepare_backward(call)?;
-        // The first release documented a size without room for partial gradients.
+        // The first release documented a size with room for the row statistics alone.
         if workspace.bytes < prepared.workspace_bytes() as u64 {
-            whole = call.with_whole_tiles();
+            whole = call.with_least_workspace();
             prepared = self.prepare_backward(&whole)?;
         }
         // SAFETY: the contracts are the same.

@@ -2,7 +2,7 @@
 
 use super::{Attention, Device, Output, Tensor, TensorMut, TensorRef};
 use crate::raw::Backward;
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
 /// What a backward pass needs beyond its call: the forward pass's results, and their gradients.
 #[derive(Clone, Copy, Debug)]
@@ -85,9 +85,15 @@ impl Device {
         .dlse(upstream.dlse.map(|dlse| dlse.on(self, "dlse")).transpose()?)
         .dsinks(dsinks.map(|dsinks| dsinks.on(self, "dsinks")).transpose()?)
         .partial(upstream.is_partial);
-        self.with_workspace(self.engine().plan_backward(&call)?.workspace_bytes(), |workspace, stream| {
-            // SAFETY: as in `forward_into`, with the gradients borrowed exclusively.
-            unsafe { self.engine().backward(&call, workspace, stream) }
-        })
+        let run = |call: &Backward| {
+            self.with_workspace(self.engine().plan_backward(call)?.workspace_bytes(), |workspace, stream| {
+                // SAFETY: as in `forward_into`, with the gradients borrowed exclusively.
+                unsafe { self.engine().backward(call, workspace, stream) }
+            })
+        };
+        match run(&call) {
+            Err(Error::OutOfMemory { .. }) => run(&call.with_least_workspace()),
+            result => result,
+        }
     }
 }

@@ -37,6 +37,23 @@ instructions! {
         old
     }
 
+    /// Waits until a word of global memory is `value`, and acquires what was released with it.
+    ///
+    /// # Safety
+    /// The address is aligned and readable. A CTA that has already started is going to store that value.
+    pub unsafe fn wait_for_word(address: u64, value: u32) {
+        asm!("{{ .reg .pred p; .reg .b32 x; POLL: ld.acquire.gpu.global.b32 x, [{}]; setp.ne.b32 p, x, {}; @p bra.uni POLL; }}",
+            in(reg64) address, in(reg32) value)
+    }
+
+    /// Stores a word of global memory, and with it releases what this thread has written or waited for.
+    ///
+    /// # Safety
+    /// The address is aligned and writable.
+    pub unsafe fn release_word(address: u64, value: u32) {
+        asm!("st.release.gpu.global.b32 [{}], {};", in(reg64) address, in(reg32) value)
+    }
+
     /// As [`load_global_x4`](super::load_global_x4), past L1, which may not know what other CTAs have written.
     ///
     /// # Safety

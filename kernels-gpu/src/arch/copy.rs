@@ -1,4 +1,4 @@
-//! Asynchronous copies from global to shared memory: TMA and `cp.async`.
+//! Asynchronous copies between global and shared memory: TMA and `cp.async`.
 
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
@@ -23,6 +23,42 @@ instructions! {
         asm!("cp.async.bulk.prefetch.tensor.5d.L2.global [{}, {{{}, {}, {}, {}, {}}}];",
             in(reg64) map, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3], in(reg32) at[4])
     }
+
+    /// Starts copying a multiple of 16 `bytes` from shared to global memory.
+    ///
+    /// # Safety
+    /// Both addresses are aligned to 16 bytes. Nothing writes the source until [`bulk_wait_for_reads`], and nothing
+    /// else uses the destination until [`bulk_wait`].
+    pub unsafe fn bulk_store(to: u64, from: u32, bytes: u32) {
+        asm!("cp.async.bulk.global.shared::cta.bulk_group [{}], [{}], {};", in(reg64) to, in(reg32) from, in(reg32) bytes)
+    }
+
+    /// As [`bulk_store`], but it adds f32 to those that are there.
+    ///
+    /// # Safety
+    /// As [`bulk_store`].
+    pub unsafe fn bulk_add_f32(to: u64, from: u32, bytes: u32) {
+        asm!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{}], [{}], {};",
+            in(reg64) to, in(reg32) from, in(reg32) bytes)
+    }
+
+    /// Closes this thread's group of bulk copies.
+    ///
+    /// # Safety
+    /// The group is waited for before the thread ends.
+    pub unsafe fn bulk_commit() { asm!("cp.async.bulk.commit_group;") }
+
+    /// Waits until this thread's groups of bulk copies have read their sources.
+    ///
+    /// # Safety
+    /// Needs sm_90.
+    pub unsafe fn bulk_wait_for_reads() { asm!("cp.async.bulk.wait_group.read 0;") }
+
+    /// Waits until they have written their destinations too.
+    ///
+    /// # Safety
+    /// Needs sm_90.
+    pub unsafe fn bulk_wait() { asm!("cp.async.bulk.wait_group 0;") }
 
     /// Starts copying 16 bytes where `valid` holds. Elsewhere it writes 16 zeros and reads nothing.
     ///

@@ -4,6 +4,9 @@ instructions! {
     /// `a * b + c`, rounded once.
     pub fn fma(a: f32, b: f32, c: f32) -> f32 { pure!("fma.rn.f32 {}, {}, {}, {};", a, b, c) }
 
+    /// The size of `x`. Unlike `f32::abs`, ptxas folds it into the instruction that uses it.
+    pub fn abs(x: f32) -> f32 { pure!("abs.f32 {}, {};", x) }
+
     /// The larger number; a NaN loses.
     pub fn max(a: f32, b: f32) -> f32 { pure!("max.f32 {}, {}, {};", a, b) }
 
@@ -28,6 +31,12 @@ instructions! {
     /// Two numbers rounded to bf16, `low` in the low half.
     pub fn pack_bf16(low: f32, high: f32) -> u32 { pure!("cvt.rn.bf16x2.f32 {}, {}, {};", high, low) }
 
+    /// As [`pack_f16`], but negative numbers become 0.
+    pub fn pack_relu_f16(low: f32, high: f32) -> u32 { pure!("cvt.rn.relu.f16x2.f32 {}, {}, {};", high, low) }
+
+    /// As [`pack_bf16`], but negative numbers become 0.
+    pub fn pack_relu_bf16(low: f32, high: f32) -> u32 { pure!("cvt.rn.relu.bf16x2.f32 {}, {}, {};", high, low) }
+
     /// The f16 with these bits.
     pub fn widen_f16(bits: u16) -> f32 {
         result_of!("cvt.f32.f16 {}, {};", in(reg16) bits, options(pure, nomem, nostack))
@@ -50,6 +59,10 @@ instructions! {
         result_of!("cvt.rn.f16x2.e4m3x2 {}, {};", in(reg16) pair, options(pure, nomem, nostack))
     }
 
+    /// `a | b & !c`, as the one instruction that the compilers do not always find.
+    pub fn or_unless(a: u32, b: u32, c: u32) -> u32 { pure!("lop3.b32 {}, {}, {}, {}, 0xf4;", a, b, c) }
+
     /// Four of the eight bytes of `low` and `high`. Each hexadecimal digit of `picks`, from 0 to 7, names one.
+    /// Adding 8 to a digit gives eight copies of that byte's highest bit.
     pub fn permute(low: u32, high: u32, picks: u32) -> u32 { pure!("prmt.b32 {}, {}, {}, {};", low, high, picks) }
 }

@@ -128,4 +128,13 @@ instructions! {
         asm!("{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.global.v4.b32 [{}], {{{}, {}, {}, {}}}; }}",
             in(reg32) active as u32, in(reg64) address, in(reg32) x[0], in(reg32) x[1], in(reg32) x[2], in(reg32) x[3])
     }
+
+    /// As [`store_global_x4`], of bytes that L2 should evict before any others.
+    ///
+    /// # Safety
+    /// As [`store_global_x4`].
+    pub unsafe fn store_streaming_x4(address: u64, x: [u32; 4], active: bool) {
+        asm!("{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.global.cs.v4.b32 [{}], {{{}, {}, {}, {}}}; }}",
+            in(reg32) active as u32, in(reg64) address, in(reg32) x[0], in(reg32) x[1], in(reg32) x[2], in(reg32) x[3])
+    }
 }

@@ -39,6 +39,23 @@ instructions! {
     /// As [`ldmatrix`].
     pub unsafe fn ldmatrix_transposed(row: u32) -> [u32; 4] { ldmatrix!(".trans", row) }
 
+    /// The inverse of [`ldmatrix`]. Needs sm_90.
+    ///
+    /// # Safety
+    /// The warp is converged, and each `row` is 16 aligned bytes of shared memory that nothing else is using.
+    pub unsafe fn stmatrix(row: u32, x: [u32; 4]) {
+        asm!("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{},{},{},{}}};",
+            in(reg32) row, in(reg32) x[0], in(reg32) x[1], in(reg32) x[2], in(reg32) x[3])
+    }
+
+    /// Transposes an 8x8 matrix of 16-bit elements, of which lane `l` holds pair `l`.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    pub unsafe fn movmatrix(pair: u32) -> u32 {
+        result_of!("movmatrix.sync.aligned.m8n8.trans.b16 {}, {};", in(reg32) pair, options(nomem))
+    }
+
     /// `a * b + c` on m16n8k8 fragments. The operands are cut to tf32's 10 fraction bits.
     ///
     /// # Safety

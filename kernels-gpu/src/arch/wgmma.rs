@@ -42,17 +42,28 @@ macro_rules! wgmma {
     (@fragment $i:literal) => { ",{},{},{},{}" };
 }
 
-/// Starts `d = a * b`, plus `d` if `accumulate`, with both operands in shared memory and K-major.
+/// Starts `d = a * b`, plus `d` if `accumulate`, with both operands in shared memory. They are K-major, unless
+/// `TRANSPOSED`, which takes 16 bits.
 ///
 /// # Safety
 /// The whole warpgroup calls it, converged, after [`wgmma_fence`]. Until the group that it joins has been waited for,
 /// only other wgmmas use `d`, and nothing writes the operands. `d` has a constant length from 1 to 32.
 #[inline]
-pub unsafe fn wgmma_shared(format: Format, d: &mut [[f32; 4]], a: u64, b: u64, accumulate: bool) {
+pub unsafe fn wgmma_shared<const TRANSPOSED: bool>(
+    format: Format,
+    d: &mut [[f32; 4]],
+    a: u64,
+    b: u64,
+    accumulate: bool,
+) {
     #[cfg(target_arch = "nvptx64")]
-    wgmma!(format, d, accumulate, "{a}, {b}, p, 1, 1", ", 0, 0", a = in(reg64) a, b = in(reg64) b);
+    if TRANSPOSED {
+        wgmma!(format, d, accumulate, "{a}, {b}, p, 1, 1", ", 1, 1", a = in(reg64) a, b = in(reg64) b)
+    } else {
+        wgmma!(format, d, accumulate, "{a}, {b}, p, 1, 1", ", 0, 0", a = in(reg64) a, b = in(reg64) b)
+    }
     #[cfg(not(target_arch = "nvptx64"))]
-    ferroflash_emulator::isa::wgmma_shared(format.into(), d, a, b, accumulate);
+    ferroflash_emulator::isa::wgmma_shared(format.into(), d, a, b, TRANSPOSED, accumulate);
 }
 
 /// As [`wgmma_shared`], with `a` in registers. `b` is N-major if `TRANSPOSED`, which takes 16 bits, else K-major.

@@ -3,8 +3,8 @@
 
 use super::gradients::Gradients;
 use super::side::Side;
-use super::stats::{BlockStats, RowStats};
-use super::step::{Block, Fragment, LeftOperand, Scores, is_fused};
+use super::stats::{BlockStats, Field, RowStats};
+use super::step::{Block, Fragment, LeftOperand, Scores, has_extreme_rows, is_idle};
 use super::{Config, Params, split};
 use crate::arch;
 use crate::kernel::Family;
@@ -28,9 +28,13 @@ const fn stage_bytes<C: Config>() -> u32 {
     Streamed::<C>::BYTES + if C::PASS.is_over_keys() { BlockStats::bytes::<C::Block>() } else { 0 }
 }
 
-/// The shared memory of a CTA: its stationary rows, two stages, and each warp's tile.
+const fn stages_end<C: Config>() -> u32 {
+    Stationary::<C>::STATIONARY_BYTES + 2 * stage_bytes::<C>()
+}
+
+/// The shared memory of a CTA: its stationary rows, two stages, its fragments' notes, and each warp's tile.
 pub(crate) const fn shared_bytes<C: Config>() -> u32 {
-    Stationary::<C>::STATIONARY_BYTES + 2 * stage_bytes::<C>() + C::PASS.warps * WorkTile::BYTES
+    stages_end::<C>() + C::PASS.note_bytes() + C::PASS.warps * WorkTile::BYTES
 }
 
 #[inline]
@@ -46,6 +50,9 @@ fn stage<C: Config>(step: u32) -> (Streamed<C>, BlockStats) {
 /// statistics, and its schedule was made for this pass.
 #[inline]
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
+    if is_idle::<C>(params) {
+        return;
+    }
     let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
     let (count, size) = (C::PASS.fragments, C::Block::N as u32);
     let Some((Job { tile, blocks }, part)) = split::job(params, C::PASS.is_over_keys(), size, tile) else { return };
@@ -60,23 +67,31 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     start_loading::<C>(params, address, 0, (0, blocks.first()));
     finish_loading::<C>(address, 0, fetch_stats::<C>(params, address, (0, blocks.first())));
 
-    let (first_row, is_fused) = (16 * count as u32 * warp(), is_fused(params));
+    let (first_row, has_extreme_rows) = (16 * count as u32 * warp(), has_extreme_rows(params));
     let rows = |i: usize| SharedRows { address, first: first_row + 16 * i.min(count - 1) as u32 };
-    let mut fragments = [0, 1].map(|i| Fragment::<C>::new(params, rows(i), is_fused));
+    let mut fragments =
+        [0, 1].map(|i| Fragment::<C>::new(params, rows(i), has_extreme_rows, arch::shared_base() + stages_end::<C>()));
     let mut gradients = [Gradients::<C>::zero(), Gradients::zero()];
     let blocks = KeyBlocks::from_words(blocks.words().map(|word| uniform(word)));
     let (mut step, mut head, mut block) = (0, 0, blocks.first());
-    while head < params.heads {
-        let next = blocks.after_in_heads((head, block));
-        if next.0 < params.heads {
+    let is_visited = |block: u32| block as i32 >= blocks.last() as i32;
+    while is_visited(block) {
+        let next = blocks.after_in_heads((head, block), params.heads);
+        if is_visited(next.1) {
             start_loading::<C>(params, address, step + 1, next);
         }
         let ((streamed, stats), start) = (stage::<C>(step), block * size);
-        let fetch = || fetch_stats::<C>(params, address, (next.0.min(params.heads - 1), next.1));
+        let fetch = || fetch_stats::<C>(params, address, (next.0, (next.1 as i32).max(0) as u32));
         let may_skip = C::Rows::N > C::Block::N;
-        let row_stats = if !may_skip || fragments[0].mask.sees_any::<C::Block>(&fragments[count - 1].mask, start) {
-            let operands =
-                left_operands(&mut fragments, &mut gradients, first_row, &streamed, Block { start, head, stats });
+        let is_far = |i: usize| fragments[i].mask.is_far_from::<C::Block>(start);
+        let row_stats = if !(may_skip && is_far(0) & is_far(count - 1)) {
+            let operands = left_operands(
+                &mut fragments,
+                &mut gradients,
+                first_row,
+                &streamed,
+                Block::new::<C>(block, head, stats),
+            );
             // Here the load has free registers, and the products hide its latency.
             let row_stats = fetch();
             accumulate(&mut gradients, &operands, &streamed);
@@ -86,7 +101,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         };
         (step, (head, block)) = (step + 1, next);
         finish_loading::<C>(address, step, row_stats);
-        if Gradients::<C>::is_due(step) && head < params.heads {
+        if Gradients::<C>::is_due(step) && is_visited(block) {
             (0..count).for_each(|i| gradients[i].flush(params, &fragments[i], step));
         }
     }
@@ -108,15 +123,18 @@ unsafe fn left_operands<C: Config>(
 ) -> [[LeftOperand<C>; 2]; 2] {
     let count = C::PASS.fragments;
     let stationary = Stationary::<C>::at(arch::shared_base());
-    let mut p = product::<C, _>(stationary.first.part(first_row), streamed.first);
+    let p = product::<C, _>(stationary.first.part(first_row), streamed.first);
     let dp = match C::PASS.computes_ds() {
         true => product::<C, _>(stationary.second.part(first_row), streamed.second),
         false => [Accumulator::zero(); 2],
     };
     let mut operands = [[Operand::zero(); 2]; 2];
     for i in 0..count {
-        fragments[i].begin(&mut p[i], block);
-        [operands[0][i], operands[1][i]] = fragments[i].differentiate(p[i], dp[i], block, &mut gradients[i].first);
+        [operands[0][i], operands[1][i]] = fragments[i].differentiate(p[i], || dp[i], block, &mut gradients[i].first);
+    }
+    // A row past the last key repeats that one, and the product multiplies it by zeros.
+    if fragments[0].stores_ds() {
+        (0..count).for_each(|i| fragments[i].store_ds(&operands[0][i], block));
     }
     operands
 }
@@ -174,13 +192,9 @@ unsafe fn fetch_stats<C: Config>(params: &Params, tile_address: u32, (head, bloc
         return RowStats::default();
     }
     let (tile, zero, size) = (WorkTile::load(tile_address).0, WorkTile::opaque_zero(tile_address), C::Block::N as u32);
-    RowStats::of_streamed(
-        &params.stats,
-        &tile,
-        tile.kv_head * params.heads + head,
-        block * size + (arch::thread_idx() + zero) % size,
-        0,
-    )
+    let token = block * size + BlockStats::query_at((arch::thread_idx() + zero) % size);
+    let address = RowStats::of_streamed(&params.stats, &tile, tile.kv_head * params.heads + head, token);
+    RowStats::load(address, token < tile.sequence.keys)
 }
 
 /// After this the stage of `step` is complete, and no warp still reads the other one.
@@ -188,7 +202,10 @@ unsafe fn fetch_stats<C: Config>(params: &Params, tile_address: u32, (head, bloc
 unsafe fn finish_loading<C: Config>(tile_address: u32, step: u32, row_stats: RowStats) {
     if C::PASS.is_over_keys() {
         let zero = WorkTile::opaque_zero(tile_address);
-        stage::<C>(step).1.store::<C::Block>(arch::thread_idx() + zero, 0, row_stats);
+        let RowStats { shift, delta, base, .. } = row_stats;
+        for (field, number) in [(Field::Shift, shift), (Field::Delta, delta), (Field::Base, base)] {
+            stage::<C>(step).1.store::<C::Element, C::Block>(field, arch::thread_idx() + zero, 0, number);
+        }
     }
     arch::cp_async_commit();
     arch::cp_async_wait::<0>();

@@ -73,13 +73,13 @@ unsafe fn kernel<E: Element>(params: &Params, _: u64) {
                 |tensor: Tensor, bytes: u32| Tensor { address: tensor.address + (bytes * column) as u64, ..tensor };
             let mut sum = parts.sum(rows, &from(partial, 4), columns - column);
             sum.scale_rows(factors);
-            store_gradient::<E, _>(pass, rows, &sum, &from(gradient, 2), columns - column);
+            store_gradient::<E, _>(&pass.window, rows, &sum, &from(gradient, 2), columns - column);
             step += params.column_groups;
         }
         step -= columns.div_ceil(COLUMNS);
     };
-    finish(pass.gradients[0], params.gradients[0], pass.dims[0], factors.map(|factor| factor * pass.scale));
-    finish(pass.gradients[1], params.gradients[1], pass.dims[1], [1.0; 2]);
+    finish(pass.gradients[0], params.gradients[0], pass.dims[0], factors.map(|factor| factor * pass.scales[0]));
+    finish(pass.gradients[1], params.gradients[1], pass.dims[1], [pass.scales[1]; 2]);
 }
 
 /// The parts that a tile has. Each method needs a converged warp, under the kernel's contract.

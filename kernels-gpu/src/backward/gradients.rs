@@ -3,6 +3,8 @@
 use super::stats::RowStats;
 use super::step::Fragment;
 use super::{Config, Params};
+use crate::arch;
+use crate::mask::Window;
 use crate::tensor::Tensor;
 use crate::tile::{Accumulator, Element, Extent, FLUSH_INTERVAL, GlobalRows, Product};
 use crate::work::{Rows, SharedRows};
@@ -41,6 +43,10 @@ impl<C: Config> Gradients<C> {
         if C::PASS.computes_ds() {
             Self::second_level(params, rows, 0).take_from(&mut self.first);
         }
+        if C::PASS.computes_ds() && C::PASS.computes_dv() && C::Dim::N > 128 {
+            // The registers do not suffice to work on both at once.
+            arch::scheduling_fence(params.zero);
+        }
         if C::PASS.computes_dv() {
             Self::second_level(params, rows, 1).take_from(&mut self.second);
         }
@@ -69,11 +75,12 @@ impl<C: Config> Gradients<C> {
         }
         let factors = fragment.finish(rows);
         if C::PASS.computes_ds() {
-            self.first.scale_rows(factors.map(|factor| factor * params.scale));
-            store_gradient::<C::Element, _>(params, rows, &self.first, &params.gradients[0], params.dims[0]);
+            self.first.scale_rows(factors.map(|factor| factor * params.scales[0]));
+            store_gradient::<C::Element, _>(&params.window, rows, &self.first, &params.gradients[0], params.dims[0]);
         }
         if C::PASS.computes_dv() {
-            store_gradient::<C::Element, _>(params, rows, &self.second, &params.gradients[1], params.dims[1]);
+            self.second.scale_rows([params.scales[1]; 2]);
+            store_gradient::<C::Element, _>(&params.window, rows, &self.second, &params.gradients[1], params.dims[1]);
         }
     }
 
@@ -107,17 +114,15 @@ impl<C: Config> Gradients<C> {
 /// As [`GlobalRows::store`].
 #[inline]
 pub(super) unsafe fn store_gradient<E: Element, W: Extent>(
-    params: &Params,
+    window: &Window,
     rows: &Rows,
     gradient: &Accumulator<W>,
     tensor: &Tensor,
     columns: u32,
 ) {
     // A P of 0 does not cancel a NaN in a row of padding.
-    let (mut narrow, is_masked) = (gradient.narrow::<E>(), params.window.fully_masked_rows(rows));
-    for pair in narrow.pairs_mut() {
-        *pair = [0, 1].map(|row| if is_masked[row] { 0 } else { pair[row] });
-    }
+    let mut narrow = gradient.narrow::<E>();
+    narrow.keep_rows(window.fully_masked_rows(rows).map(|is_masked| !is_masked));
     rows.in_tensor(tensor, columns).store(&narrow);
 }
 

@@ -1,6 +1,6 @@
 //! The backward pass, which recomputes the probabilities block by block.
 //!
-//! It runs in *passes* that each have their own outputs, so it needs no atomics and repeats bit for bit. A pass holds a
+//! It runs in *passes*, whose sums all have a fixed order, so it repeats bit for bit. A pass holds a
 //! *stationary* tile of one side, queries or keys, and *streams* blocks of the other. Each side is a pair of tensors: Q
 //! with dO, or K with V.
 //!
@@ -11,18 +11,27 @@
 //!
 //! A pass over keys is the pass over queries transposed, so the host exchanges the sides in its schedule and window,
 //! and "query" there means a row of the tile.
+//!
+//! The pass over queries computes S and dP a second time. A pass over keys can spare it that in two ways: it adds each
+//! block's share of dQ to [`dq_sums`], or it stores dS in a [`panel`] for a plain [`product`].
 
 pub mod ampere;
 pub mod combine;
+pub mod dq_sums;
 mod gradients;
 pub mod hopper;
+mod note;
+pub mod panel;
 pub mod preprocess;
+pub mod product;
 mod refine;
 mod side;
 mod split;
 pub mod stats;
 mod step;
 
+pub use dq_sums::DqSums;
+pub use panel::Panel;
 pub use split::Split;
 
 use crate::dropout::Dropout;
@@ -52,16 +61,28 @@ pub struct Params {
     pub window: Window,
     pub score_mod: ScoreMod,
     pub dropout: Dropout,
-    pub scale: f32,
+    /// The last factor on each gradient.
+    pub scales: [f32; 2],
     /// The columns of the first and of the second tensor of a side.
     pub dims: [u32; 2],
-    /// The query heads that a tile of keys or its part streams, one after another; 1 for a tile of queries.
+    /// The query heads that a tile of keys or its part streams; 1 for a tile of queries.
     pub heads: u32,
     /// 1 if these are all the keys of the softmax, so that the probabilities can be made to sum to 1.
     pub has_all_keys: u32,
     /// 1 if, given all the keys, the pass over queries is to recompute `dO . O` as the mean of dP under P. The later
     /// launches are then free of the stored output's rounding.
     pub refines_deltas: u32,
+    /// 1 if the pass over queries runs only to refine the statistics of rows with an extreme LSE, if there are any.
+    pub only_refines_extremes: u32,
+    /// In a pass that adds to dQ: the waves from one tile of a head to the next, times 2^16. With 0,
+    /// all tiles stream their blocks in the same direction.
+    pub waves_per_tile: u32,
+    /// 0, which the compilers cannot know.
+    pub zero: u32,
+    /// Where a pass over keys stores dS, if it does.
+    pub panel: Panel,
+    /// Where a pass that computes all gradients adds up dQ.
+    pub dq_sums: DqSums,
     /// The LSE's gradient. Its address is 0 if there is none.
     pub dlse: Tensor,
 }
@@ -74,12 +95,16 @@ pub enum Outputs {
     /// At the widest heads, registers hold only one gradient.
     Dk,
     Dv,
+    /// A pass over keys that also adds to dQ. Only Hopper has it, and without [options](Pass::has_options).
+    All,
 }
 
 /// The compile-time choices of a pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Pass {
     pub outputs: Outputs,
+    /// Whether it serves dropout, score mods, refined deltas and panels. They take registers from the widest blocks.
+    pub has_options: bool,
     /// The widest head and value dims.
     pub dim: usize,
     pub value_dim: usize,
@@ -91,6 +116,8 @@ pub struct Pass {
     /// Hopper's stages for streamed blocks, and for each warpgroup's stationary rows.
     pub stages: u32,
     pub stationary_stages: u32,
+    /// The pairs of a block's fragments whose row statistics are loaded ahead. Each takes four registers.
+    pub preloads: usize,
 }
 
 impl Pass {
@@ -110,7 +137,22 @@ impl Pass {
 
     /// Whether it computes `gradient[1]`.
     pub const fn computes_dv(&self) -> bool {
-        matches!(self.outputs, Outputs::DkAndDv | Outputs::Dv)
+        matches!(self.outputs, Outputs::DkAndDv | Outputs::Dv | Outputs::All)
+    }
+
+    /// Whether it adds to [`DqSums`].
+    pub const fn adds_dq(&self) -> bool {
+        matches!(self.outputs, Outputs::All)
+    }
+
+    /// The shared memory for its fragments' [notes](note).
+    const fn note_bytes(&self) -> u32 {
+        if self.has_options { note::Note::bytes(self.rows()) } else { 0 }
+    }
+
+    /// Whether it can store dS in a [`Panel`].
+    pub const fn can_store_ds(&self) -> bool {
+        self.has_options && matches!(self.outputs, Outputs::DkAndDv | Outputs::Dk)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The small kernels before and after the passes: one (preprocess) writes each query's row statistics, the other
 //! the sinks' gradient.
 
-use super::stats::{RowStats, is_extreme};
+use super::stats::RowStats;
 use crate::arch;
 use crate::divisor::divide;
 use crate::kernel::{Family, Kernel, Purpose};
@@ -37,6 +37,8 @@ pub struct Params {
     pub value_dim: u32,
     /// As in [`super::Params`].
     pub has_all_keys: u32,
+    /// The [limit](super::stats::extreme_lse) of ordinary LSEs.
+    pub extreme_lse: f32,
 }
 
 macro_rules! row_kernel {
@@ -86,7 +88,8 @@ unsafe fn write_stats<E: Element>(params: &Params, _: u64) {
     let dot = sum_lanes(dot, ROW_LANES);
 
     let is_masked = lse == f32::NEG_INFINITY;
-    let (delta, is_extreme) = (if is_masked { 0.0 } else { dot - dlse }, !is_masked & is_extreme::<E>(lse));
+    let (delta, is_extreme) =
+        (if is_masked { 0.0 } else { dot - dlse }, !is_masked & ((lse * LOG2_E).abs() >= params.extreme_lse));
     // With a softcap the pass over queries may need P before it has seen a block's largest logit.
     let finds_max = is_extreme & (params.has_all_keys != 0) & !params.score_mod.is_capped();
     let sink = if params.score_mod.has_sinks() { params.score_mod.sink(head) } else { f32::MIN };

@@ -92,9 +92,11 @@ impl RowSums {
         let mut factors = [1.0; 2];
         for row in 0..2 {
             let query = rows.mine()[row];
-            let (address, wanted) = (rows.tile.query_address(&params.stats, query), query.exists & (column() == 0));
+            let address = rows.tile.query_address(&params.stats, query);
             let store = |field: usize, x: f32, wanted| arch::store_global(address + field as u64, x.to_bits(), wanted);
-            let row_stats = RowStats::load(address, query.exists & params.score_mod.has_sinks());
+            let only_extremes = params.only_refines_extremes != 0;
+            let row_stats = RowStats::load(address, query.exists & (params.score_mod.has_sinks() | only_extremes));
+            let wanted = query.exists & (column() == 0) & (!only_extremes | (row_stats.base != 0.0));
             let sum = across_row(self.p[row], |a, b| a + b) + row_stats.sink_probability(&params.score_mod, query.head);
             let sum = if sum > 1e-30 { sum } else { 1.0 };
             let excess = arch::log2(sum);

@@ -10,10 +10,23 @@ use core::f32::consts::LOG2_E;
 /// The size of a [`RowStats`] in the workspace.
 pub const BYTES: u64 = 16;
 
-/// Whether an LSE is *extreme*: so large that its rounding in f32 could keep a P of 1 from rounding to 1 in `E`.
-#[inline]
-pub(crate) fn is_extreme<E: Storage>(lse: f32) -> bool {
-    (lse * LOG2_E).abs() >= if matches!(E::FORMAT, Format::F16) { 8192.0 } else { 65536.0 }
+/// The size, in powers of two, from which an LSE is *extreme*: its rounding in f32 could keep a P of 1 from rounding to
+/// 1. The limit is lower where no pass over queries `refines` the other rows.
+pub const fn extreme_lse(format: Format, refines: bool) -> f32 {
+    (if matches!(format, Format::F16) { 2048.0 } else { 16384.0 }) * if refines { 4.0 } else { 1.0 }
+}
+
+/// A pass over keys multiplies P by this, the format's next number after 1, and divides the gradients by it.
+///
+/// An LSE from a sum of rounded probabilities can be off by the rounding unit. A P of 1 that is so much too small would
+/// round to the number below 1, where they lie twice as close. Around this one, it still rounds to the right number.
+pub const fn gain(format: Format) -> f32 {
+    1.0 + if matches!(format, Format::F16) { 1.0 / 1024.0 } else { 1.0 / 128.0 }
+}
+
+const fn log2_gain(format: Format) -> f32 {
+    let x = gain(format) - 1.0;
+    (x - x * x / 2.0 + x * x * x / 3.0) * LOG2_E
 }
 
 /// A query's row statistics. [`preprocess`](super::preprocess) writes them, and the pass over queries refines them for
@@ -53,22 +66,10 @@ impl RowStats {
         rows.mine().map(|query| Self::load(rows.tile.query_address(stats, query), query.exists))
     }
 
-    /// Those of query `token + skip`, which a tile of keys streams, or zeros past the sequence's end.
-    ///
-    /// # Safety
-    /// `stats` holds that sequence and head.
+    /// The address of those of a query that a tile of keys streams.
     #[inline]
-    pub(crate) unsafe fn of_streamed(
-        stats: &Tensor,
-        WorkTile { sequence, .. }: &WorkTile,
-        head: u32,
-        token: u32,
-        skip: u32,
-    ) -> Self {
-        Self::load(
-            stats.row(sequence.batch, sequence.first_key + token, head) + BYTES * skip as u64,
-            token + skip < sequence.keys,
-        )
+    pub(crate) fn of_streamed(stats: &Tensor, WorkTile { sequence, .. }: &WorkTile, head: u32, token: u32) -> u64 {
+        stats.row(sequence.batch, sequence.first_key + token, head)
     }
 
     /// The probability of its head's sink.
@@ -93,10 +94,12 @@ impl RowStats {
     }
 }
 
-/// A part of a [`RowStats`], by its place.
+/// A part of a [`RowStats`], in their order.
 #[derive(Clone, Copy)]
 pub(crate) enum Field {
+    /// In a block, with the [`gain`].
     Shift,
+    /// In a block, with its sign changed.
     Delta,
     Base,
 }
@@ -107,31 +110,81 @@ pub(crate) enum Field {
 pub(crate) struct BlockStats(pub u32);
 
 impl BlockStats {
+    pub const fn least_bytes<W: Extent>() -> u32 {
+        3 * 4 * W::N as u32
+    }
+
     /// A multiple of 1024, so that tiles may follow.
     pub const fn bytes<W: Extent>() -> u32 {
-        (W::N as u32 * BYTES as u32).next_multiple_of(1024)
+        Self::least_bytes::<W>().next_multiple_of(1024)
     }
 
-    /// # Safety
-    /// Nothing else is using the place of query `index + skip`. `skip` is a multiple of 16.
+    /// Which query of the block has the place with this `index`.
     #[inline]
-    pub unsafe fn store<W: Extent>(self, index: u32, skip: u32, row_stats: RowStats) {
-        let place = self.0 + 4 * (index / 16 * 16 + index % 8 / 2 * 4 + index % 16 / 8 * 2 + index % 2);
-        for (field, number) in [row_stats.shift, row_stats.delta, row_stats.base].into_iter().enumerate() {
-            arch::store_shared(
-                place + 4 * skip + (4 * W::N * field) as u32,
-                number.to_bits(),
-                index + skip < W::N as u32,
-            );
-        }
+    pub fn query_at(index: u32) -> u32 {
+        index / 16 * 16 + index % 4 / 2 * 8 + index % 16 / 4 * 2 + index % 2
     }
 
+    /// Stores one field as it is in a [`RowStats`].
+    ///
+    /// # Safety
+    /// Nothing else is using the place `index + skip`.
+    #[inline]
+    pub unsafe fn store<E: Storage, W: Extent>(self, field: Field, index: u32, skip: u32, number: f32) {
+        let number = match field {
+            Field::Shift => number + log2_gain(E::FORMAT),
+            Field::Delta => -number,
+            Field::Base => number,
+        };
+        let place = self.0 + 4 * index + 4 * skip + (4 * W::N * field as usize) as u32;
+        arch::store_shared(place, number.to_bits(), index + skip < W::N as u32);
+    }
+
+    /// Those of this lane's columns.
+    #[inline]
+    pub fn of_lane(self) -> LaneStats {
+        // Otherwise LLVM gives each load an address of its own to carry through the main loop.
+        LaneStats(arch::opaque(self.0 + 8 * column()))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct LaneStats(u32);
+
+impl LaneStats {
     /// One field of this lane's columns in fragments `2 * pair` and `2 * pair + 1`.
     ///
     /// # Safety
     /// A barrier orders this after the stores.
     #[inline]
     pub unsafe fn load<W: Extent>(self, field: Field, pair: usize) -> [f32; 4] {
-        arch::load_shared_x4(self.0 + 8 * column() + (4 * W::N * field as usize + 64 * pair) as u32).map(f32::from_bits)
+        arch::load_shared_x4(self.0 + (4 * W::N * field as usize + 64 * pair) as u32).map(f32::from_bits)
+    }
+
+    /// Starts loading a field for the `first` so many pairs of fragments. Behind wgmma's reads, a load from shared
+    /// memory takes long enough to stall a warp that asks only when it needs the numbers.
+    ///
+    /// # Safety
+    /// As [`Self::load`].
+    #[inline]
+    pub unsafe fn preload<W: Extent>(self, field: Field, first: usize) -> Preloaded {
+        Preloaded {
+            first,
+            numbers: core::array::from_fn(|pair| if pair < first { self.load::<W>(field, pair) } else { [0.0; 4] }),
+        }
+    }
+}
+
+/// What [`LaneStats::preload`] has loaded.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Preloaded {
+    first: usize,
+    numbers: [[f32; 4]; 8],
+}
+
+impl Preloaded {
+    #[inline]
+    pub fn get(&self, pair: usize) -> Option<[f32; 4]> {
+        if pair < self.first { Some(self.numbers[pair]) } else { None }
     }
 }

@@ -1,14 +1,15 @@
 //! The arithmetic between a pass's products: from dot products to P, and on to dS.
 
+use super::note::Note;
 use super::refine::RowSums;
-use super::stats::{BlockStats, Field, RowStats};
+use super::stats::{BlockStats, Field, LaneStats, Preloaded, RowStats};
 use super::{Config, Params};
 use crate::arch;
-use crate::dropout::DropoutMask;
+use crate::dropout::{DropoutMask, Source, negate_unless, zero_unless};
 use crate::mask::Mask;
-use crate::tile::{Accumulator, Extent, N, Operand, uniform};
+use crate::tile::{Accumulator, Extent, N, Operand, any, uniform};
 use crate::work::{Rows, SharedRows};
-use core::hint::select_unpredictable;
+use core::hint::{cold_path, select_unpredictable};
 use core::marker::PhantomData;
 
 pub type Scores<C> = Accumulator<<C as Config>::Block>;
@@ -21,23 +22,42 @@ pub struct Block {
     pub start: u32,
     /// Which of the streamed heads it is from.
     pub head: u32,
-    pub stats: BlockStats,
+    pub stats: LaneStats,
+    /// Some of its shifts, and later some of its deltas.
+    pub shifts: Preloaded,
+    pub deltas: Preloaded,
 }
 
-/// Whether P follows from dot products by one fused operation and an exponential.
-///
+impl Block {
+    /// # Safety
+    /// In a pass over keys, the `stats` have arrived.
+    #[inline]
+    pub unsafe fn new<C: Config>(index: u32, head: u32, stats: BlockStats) -> Self {
+        let stats = stats.of_lane();
+        let shifts = stats.preload::<C::Block>(Field::Shift, C::PASS.preloads);
+        Self { start: index * C::Block::N as u32, head, stats, shifts, deltas: Preloaded::default() }
+    }
+
+    #[inline]
+    unsafe fn with_deltas<C: Config>(self) -> Self {
+        Self { deltas: self.stats.preload::<C::Block>(Field::Delta, C::PASS.preloads), ..self }
+    }
+}
+
 /// # Safety
 /// The warp is converged, and the row statistics have been written.
 #[inline]
-pub unsafe fn is_fused(params: &Params) -> bool {
-    !has_extreme_rows(params) & !params.score_mod.is_active() & !params.dropout.is_on()
+pub unsafe fn has_extreme_rows(params: &Params) -> bool {
+    uniform(arch::load_global(params.is_extreme)) != 0
 }
 
+/// Whether the launch has nothing to do.
+///
 /// # Safety
-/// As [`is_fused`].
+/// As [`has_extreme_rows`].
 #[inline]
-pub(super) unsafe fn has_extreme_rows(params: &Params) -> bool {
-    uniform(arch::load_global(params.is_extreme)) != 0
+pub unsafe fn is_idle<C: Config>(params: &Params) -> bool {
+    !C::PASS.is_over_keys() && params.only_refines_extremes != 0 && !has_extreme_rows(params)
 }
 
 /// One fragment of a tile's rows. Every method needs a converged warp and the tile still in shared memory, under the
@@ -45,28 +65,45 @@ pub(super) unsafe fn has_extreme_rows(params: &Params) -> bool {
 pub struct Fragment<'a, C> {
     params: &'a Params,
     pub mask: Mask,
-    is_fused: bool,
-    /// If the rows are queries: their shifts, deltas and sums.
+    has_extreme_rows: bool,
+    has_missing_rows: bool,
+    /// If the rows are queries: their shifts, negated deltas and sums.
     shifts: [f32; 2],
     deltas: [f32; 2],
     sums: RowSums,
+    note: Note,
     config: PhantomData<C>,
 }
 
 impl<'a, C: Config> Fragment<'a, C> {
     const IS_OVER_KEYS: bool = C::PASS.is_over_keys();
 
+    /// `notes` is the address of the tile's [notes](Note).
     #[inline]
-    pub unsafe fn new(params: &'a Params, rows: SharedRows, is_fused: bool) -> Self {
+    pub unsafe fn new(params: &'a Params, rows: SharedRows, has_extreme_rows: bool, notes: u32) -> Self {
+        let note = Note::of(notes, rows.first);
+        if C::PASS.has_options && params.dropout.is_on() {
+            let rows = &rows.load();
+            note.set_source(params.dropout.source(rows, Self::first_head(params, rows)));
+        } else if C::PASS.can_store_ds() {
+            let rows @ Rows { tile, first } = &rows.load();
+            note.set_panel_row(params.panel.row(
+                tile.sequence.batch,
+                Self::first_head(params, rows),
+                (tile.token + first) / 16,
+            ));
+        }
         let stats = Self::stationary_stats(params, &rows.load());
-        let (shifts, deltas) = (stats.map(|row_stats| row_stats.shift), stats.map(|row_stats| row_stats.delta));
+        let (shifts, deltas) = (stats.map(|row_stats| row_stats.shift), stats.map(|row_stats| -row_stats.delta));
         Self {
             params,
             mask: Mask::new(&params.window, rows),
-            is_fused,
+            has_extreme_rows,
+            has_missing_rows: Self::IS_OVER_KEYS && any(!rows.load().query(15).exists),
             shifts,
             deltas,
             sums: RowSums::default(),
+            note,
             config: PhantomData,
         }
     }
@@ -76,62 +113,143 @@ impl<'a, C: Config> Fragment<'a, C> {
         if Self::IS_OVER_KEYS { Default::default() } else { RowStats::of_rows(&params.stats, rows) }
     }
 
-    /// The part of [`Self::differentiate`] that can run while the second product is under way.
-    #[inline]
-    pub unsafe fn begin(&self, dots: &mut Scores<C>, block: Block) {
-        if self.is_fused {
-            self.mask.apply(dots, block.start, f32::NEG_INFINITY);
-            let scale = self.params.score_mod.scale_log2;
-            self.update(dots, block, Field::Shift, |score, shift| arch::exp2(arch::fma(score, scale, shift)));
-        }
-    }
-
-    /// Given what [`Self::begin`] left and dP, returns dS, and P after dropout. It may rescale the `first` of the
-    /// tile's gradients so far.
+    /// Turns a block's dot products into dS, and into P after dropout. It asks for dP as late as it can, and may rescale
+    /// the `first` of the tile's gradients so far.
+    ///
+    /// Without a score mod no branch follows the mask, so that ptxas puts other work between the exponentials.
     #[inline(always)]
     pub unsafe fn differentiate(
+        &mut self,
+        mut dots: Scores<C>,
+        dp: impl FnOnce() -> Scores<C>,
+        block: Block,
+        first: &mut Accumulator<C::Dim>,
+    ) -> [LeftOperand<C>; 2] {
+        if C::PASS.has_options && self.params.score_mod.is_active() {
+            return self.with_score_mod(dots, dp(), block, first);
+        }
+        self.mask.apply(&mut dots, block.start, f32::NEG_INFINITY);
+        self.handle_extremes(&mut dots, block, first);
+        if C::PASS.has_options && self.params.dropout.is_on() {
+            self.to_exponents(&mut dots, block);
+            return self.with_dropout(dots, dp(), block);
+        }
+        self.to_exponents(&mut dots, block);
+        let block = block.with_deltas::<C>();
+        dots.update(|exponent, _, _| arch::exp2(exponent));
+        let mut dp = dp();
+        self.subtract_deltas(&mut dp, block);
+        [self.compute_ds(dp, dots, self.refines_deltas()), dots.narrow()]
+    }
+
+    /// Takes the logarithms of P. A P that dropout removes is made negative: dS takes its size, and dV a 0.
+    #[inline(always)]
+    unsafe fn with_dropout(&mut self, mut p: Scores<C>, mut dp: Scores<C>, block: Block) -> [LeftOperand<C>; 2] {
+        self.dropout_mask(block).for_each::<C::Block>(|row, offset, kept| {
+            let p = p.entry_mut(row, offset);
+            *p = arch::exp2(*p);
+            zero_unless(dp.entry_mut(row, offset), kept);
+            if C::PASS.computes_dv() {
+                negate_unless(p, kept);
+            }
+        });
+        self.subtract_deltas(&mut dp, block);
+        [self.compute_ds(dp, p, !Self::IS_OVER_KEYS), p.narrow_relu()]
+    }
+
+    /// Takes the dot products.
+    #[inline(always)]
+    unsafe fn with_score_mod(
         &mut self,
         mut p: Scores<C>,
         mut dp: Scores<C>,
         block: Block,
         first: &mut Accumulator<C::Dim>,
     ) -> [LeftOperand<C>; 2] {
-        let refines = !Self::IS_OVER_KEYS && self.params.refines_deltas != 0;
-        if self.is_fused {
-            self.subtract_deltas(&mut dp, block);
-            return [self.compute_ds(dp, p, refines), p.narrow()];
-        }
-        let (dropout, mut dropout_mask) = (&self.params.dropout, DropoutMask::ALL);
-        if dropout.is_on() {
-            let rows = &self.mask.rows.load();
-            dropout_mask = if Self::IS_OVER_KEYS {
-                dropout.draw::<C::Block, true>(rows, self.head(rows, block), block.start)
-            } else {
-                dropout.draw::<C::Block, false>(rows, self.head(rows, block), block.start)
-            };
-            dropout_mask.apply(&mut dp, dropout.keep_scale);
+        let (refines, is_capped) = (self.refines_deltas(), self.params.score_mod.is_capped());
+        if C::PASS.computes_ds() {
+            self.apply_dropout(&mut dp, block);
         }
         self.subtract_deltas(&mut dp, block);
-        let is_capped = self.params.score_mod.is_capped();
         if refines && is_capped {
             self.sum_residuals_first(&p, &dp, block);
         }
         self.to_scores(&mut p, &mut dp, block);
-        if !Self::IS_OVER_KEYS && has_extreme_rows(self.params) {
-            first.scale_rows(self.sums.raise_bases(self.params, &self.mask.rows.load(), p.reduce(arch::max)));
-        }
+        self.handle_extremes(&mut p, block, first);
         self.to_probabilities(&mut p, block);
         let ds = self.compute_ds(dp, p, refines && !is_capped);
-        if C::PASS.computes_dv() && dropout.is_on() {
-            dropout_mask.apply(&mut p, dropout.keep_scale);
+        if C::PASS.computes_dv() {
+            self.apply_dropout(&mut p, block);
         }
         [ds, p.narrow()]
     }
 
     #[inline]
+    fn refines_deltas(&self) -> bool {
+        C::PASS.has_options && !Self::IS_OVER_KEYS && arch::opaque(self.params.refines_deltas) != 0
+    }
+
+    /// Makes the scores of rows with an extreme LSE small enough for [`Self::to_exponents`].
+    #[inline(always)]
+    unsafe fn handle_extremes(&mut self, scores: &mut Scores<C>, block: Block, first: &mut Accumulator<C::Dim>) {
+        if self.has_extreme_rows {
+            if !Self::IS_OVER_KEYS {
+                first.scale_rows(self.sums.raise_bases(self.params, &self.mask.rows.load(), scores.reduce(arch::max)));
+            }
+            self.subtract_bases(scores, block);
+        }
+    }
+
+    /// Zeroes the entries that dropout removes, if the launch has it.
+    #[inline(always)]
+    unsafe fn apply_dropout(&self, entries: &mut Scores<C>, block: Block) {
+        if self.params.dropout.is_on() {
+            let mask = self.dropout_mask(block);
+            mask.for_each::<C::Block>(|row, offset, kept| zero_unless(entries.entry_mut(row, offset), kept));
+            // Otherwise ptxas loads the row statistics before it, into the generator's registers.
+            arch::scheduling_fence(self.params.zero);
+        }
+    }
+
+    /// Makes a block's dS fit for dQ, which sums over the rows, where keys that do not exist are loaded as zeros. Their
+    /// P can have any size.
+    #[inline]
+    pub unsafe fn clear_missing_rows(&self, ds: &mut LeftOperand<C>) {
+        if self.has_missing_rows {
+            cold_path();
+            ds.keep_rows(self.mask.rows.load().mine().map(|key| key.exists));
+        }
+    }
+
+    #[inline]
+    pub fn stores_ds(&self) -> bool {
+        C::PASS.can_store_ds() && self.params.panel.is_on()
+    }
+
+    /// Only if it [stores dS](Self::stores_ds).
+    #[inline]
+    pub unsafe fn store_ds(&self, ds: &LeftOperand<C>, block: Block) {
+        self.params.panel.store(self.note.panel_row(), block.head, block.start, ds);
+    }
+
+    #[inline]
+    unsafe fn dropout_mask(&self, block: Block) -> DropoutMask {
+        let Source { key, row } = self.note.source();
+        self.params.dropout.mask(Source { key: key.wrapping_add(block.head), row }, block.start, Self::IS_OVER_KEYS)
+    }
+
+    /// Turns scores into the logarithms of P.
+    #[inline(always)]
+    unsafe fn to_exponents<W: Extent>(&self, scores: &mut Accumulator<W>, block: Block) {
+        let scale = self.params.score_mod.scale_log2;
+        self.update(scores, block, Field::Shift, |score, shift| arch::fma(score, scale, shift));
+    }
+
+    #[inline]
     unsafe fn subtract_deltas(&self, gradients: &mut Scores<C>, block: Block) {
         if C::PASS.computes_ds() {
-            self.update(gradients, block, Field::Delta, |gradient, delta| gradient - delta);
+            let keep_scale = if C::PASS.has_options { self.params.dropout.keep_scale } else { 1.0 };
+            self.update(gradients, block, Field::Delta, |gradient, delta| arch::fma(gradient, keep_scale, delta));
         }
     }
 
@@ -144,7 +262,7 @@ impl<'a, C: Config> Fragment<'a, C> {
         if !Self::IS_OVER_KEYS {
             self.sums.add_probabilities(&p);
         }
-        gradients.update(|gradient, row, offset| gradient * *p.entry_mut(row, offset));
+        gradients.update(|gradient, row, offset| gradient * arch::abs(*p.entry_mut(row, offset)));
         gradients.narrow()
     }
 
@@ -155,7 +273,10 @@ impl<'a, C: Config> Fragment<'a, C> {
         for index in 0..C::Block::N / 8 {
             let (mut p, start) = (dots.part::<N<8>>(index), block.start + 8 * index as u32);
             self.to_scores(&mut p, &mut Accumulator::zero(), Block { start, ..block });
-            self.to_probabilities(&mut p, Block { start, ..block });
+            if self.has_extreme_rows {
+                self.subtract_bases(&mut p, block);
+            }
+            self.to_probabilities(&mut p, block);
             self.sums.add_residuals(p, gradients.part(index));
         }
     }
@@ -167,39 +288,38 @@ impl<'a, C: Config> Fragment<'a, C> {
             dots,
             gradients,
             self.mask.rows,
-            |rows| self.head(rows, block),
+            |rows| Self::first_head(self.params, rows) + block.head,
             block.start,
         );
         self.mask.apply(dots, block.start, f32::NEG_INFINITY);
     }
 
-    /// Turns scores into P, whatever their size.
     #[inline(always)]
     unsafe fn to_probabilities<W: Extent>(&self, scores: &mut Accumulator<W>, block: Block) {
-        let score_mod = &self.params.score_mod;
-        if has_extreme_rows(self.params) {
-            // A huge logit is rounded as its base was, so the two cancel exactly. Other queries keep their bits.
-            let inverse_scale = arch::reciprocal(score_mod.scale);
-            self.update(scores, block, Field::Base, |score, base| {
-                let excess = arch::min_nan(arch::fma(score, score_mod.scale, 0.0) - base, 1.0);
-                select_unpredictable(base != 0.0, excess * inverse_scale, score)
-            });
-        }
-        self.update(scores, block, Field::Shift, |score, shift| {
-            arch::exp2(arch::fma(score, score_mod.scale_log2, shift))
+        self.to_exponents(scores, block);
+        scores.update(|exponent, _, _| arch::exp2(exponent));
+    }
+
+    /// A huge logit is rounded as its base was, so the two cancel exactly. Other queries keep their bits.
+    #[inline(always)]
+    unsafe fn subtract_bases<W: Extent>(&self, scores: &mut Accumulator<W>, block: Block) {
+        let scale = self.params.score_mod.scale;
+        let inverse_scale = arch::reciprocal(f32::from_bits(arch::opaque(scale.to_bits())));
+        self.update(scores, block, Field::Base, |score, base| {
+            let excess = arch::min_nan(arch::fma(score, scale, 0.0) - base, 1.0);
+            select_unpredictable(base != 0.0, excess * inverse_scale, score)
         });
     }
 
-    /// The query head of a block.
+    /// The query head of a tile's first block.
     #[inline]
-    fn head(&self, rows: &Rows, block: Block) -> u32 {
-        let first = if Self::IS_OVER_KEYS { rows.tile.kv_head } else { rows.tile.head };
-        first * self.params.heads + block.head
+    fn first_head(params: &Params, rows: &Rows) -> u32 {
+        if Self::IS_OVER_KEYS { rows.tile.kv_head * params.heads } else { rows.tile.head }
     }
 
     /// Replaces each entry by `f(entry, x)`, where `x` is one field of its query's row statistics. In a pass over keys,
     /// `entries` must be the whole block.
-    #[inline]
+    #[inline(always)]
     unsafe fn update<W: Extent>(
         &self,
         entries: &mut Accumulator<W>,
@@ -218,7 +338,12 @@ impl<'a, C: Config> Fragment<'a, C> {
             return entries.update(|entry, row, _| f(entry, stationary[row]));
         }
         for pair in 0..W::N / 16 {
-            let stats = block.stats.load::<W>(field, pair);
+            let preloaded = match field {
+                Field::Shift => block.shifts.get(pair),
+                Field::Delta => block.deltas.get(pair),
+                Field::Base => None,
+            };
+            let stats = preloaded.unwrap_or_else(|| block.stats.load::<W>(field, pair));
             for i in 0..8 {
                 let entry = &mut entries.fragments_mut()[2 * pair + i / 4][i % 4];
                 *entry = f(*entry, stats[i / 4 * 2 + i % 2]);
@@ -240,6 +365,6 @@ impl<'a, C: Config> Fragment<'a, C> {
         if Self::IS_OVER_KEYS || self.params.has_all_keys == 0 {
             return [1.0; 2];
         }
-        self.sums.refine_stats(self.params, rows, [self.shifts, self.deltas])
+        self.sums.refine_stats(self.params, rows, [self.shifts, self.deltas.map(|delta| -delta)])
     }
 }

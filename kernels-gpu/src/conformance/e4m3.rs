@@ -40,8 +40,8 @@ unsafe fn run(params: &Params, _: u64) {
         pin_all(&mut second);
         wgmma_fence();
         // The descriptors count pairs of bytes.
-        wgmma_shared(Format::E4m3, &mut first, operand(0, 0), operand(32, 0), false);
-        wgmma_shared(Format::E4m3, &mut first, operand(0, 16), operand(32, 16), true);
+        wgmma_shared::<false>(Format::E4m3, &mut first, operand(0, 0), operand(32, 0), false);
+        wgmma_shared::<false>(Format::E4m3, &mut first, operand(0, 16), operand(32, 16), true);
         wgmma_registers::<false>(Format::E4m3, &mut second, a, operand(0, 48), true);
         let ticket = wgmma_commit();
         wgmma_wait::<0>();

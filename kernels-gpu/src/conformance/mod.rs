@@ -6,6 +6,7 @@
 use crate::arch::{block_idx, store_global_x4, thread_idx};
 use crate::kernel::Kernel;
 
+pub mod bulk;
 pub mod e4m3;
 pub mod memory;
 pub mod mma;
@@ -15,8 +16,16 @@ pub mod warp;
 pub mod wgmma;
 
 /// The conformance kernels.
-pub const KERNELS: &[Kernel] =
-    &[scalar::KERNEL, warp::KERNEL, memory::KERNEL, mma::KERNEL, tma::KERNEL, wgmma::KERNEL, e4m3::KERNEL];
+pub const KERNELS: &[Kernel] = &[
+    scalar::KERNEL,
+    warp::KERNEL,
+    memory::KERNEL,
+    mma::KERNEL,
+    tma::KERNEL,
+    wgmma::KERNEL,
+    e4m3::KERNEL,
+    bulk::KERNEL,
+];
 
 /// The parameters of every conformance kernel.
 #[derive(Clone, Copy)]

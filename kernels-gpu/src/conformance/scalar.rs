@@ -5,7 +5,7 @@ use crate::arch::*;
 use crate::kernel::{Family, Purpose};
 
 const THREADS: u32 = 64;
-pub const RECORDS: usize = 3;
+pub const RECORDS: usize = 4;
 
 entry!(conformance_scalar(Params) = run; family: Family::Sm80, threads: THREADS, min_blocks: 1, shared_bytes: 0,
     purpose: Purpose::Test);
@@ -22,6 +22,8 @@ unsafe fn run(params: &Params, _: u64) {
         out.put_floats(0, [fma(a, b, c), max(a, b), max_nan(a, b), min_nan(a, b)]);
         let fused = fma_bf16(pack_bf16(a, b), pack_bf16(b, c), pack_bf16(c, a));
         out.put(1, [pack_f16(a, b), pack_bf16(a, b), widen_f16((words[2] >> 16) as u16).to_bits(), fused]);
-        out.put_floats(2, [exp2(a), log2(a), reciprocal(a), 0.0]);
+        out.put_floats(2, [exp2(a), log2(a), reciprocal(a), abs(a)]);
+        let [x, y, z, _] = words;
+        out.put(3, [pack_relu_f16(a, b), pack_relu_bf16(a, b), or_unless(x, y, z), permute(x, y, 0x1fb8)]);
     }
 }

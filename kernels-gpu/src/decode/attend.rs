@@ -2,7 +2,6 @@
 
 use super::{Config, KeyStage, ROWS, STAGES, THREADS, WARPS, partial};
 use crate::arch;
-use crate::dropout::DropoutMask;
 use crate::mask::Mask;
 use crate::params::Forward;
 use crate::score::ScoreMod;
@@ -128,7 +127,7 @@ pub unsafe fn attend<C: Config>(
             let mut scores = dot_products::<C>(q, k);
             score_mod.apply::<_, true>(&mut scores, mask.rows, start);
             mask.apply(&mut scores, start, f32::NEG_INFINITY);
-            let p = softmax.update(scores, &score_mod, DropoutMask::ALL);
+            let p = softmax.update(scores, &score_mod);
             let care = (is_long, params.zero);
             if C::IS_FP8 {
                 mask.add_product(&mut values, p, &widening::Widened(v, C::FAMILY), start, care);

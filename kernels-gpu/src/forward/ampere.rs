@@ -4,7 +4,7 @@
 //! load the next block of those while they work on the current one.
 
 use super::fallback::{Suspects, fallback};
-use super::{dropout_mask, epilogue::epilogue, output_rows, stage::Stage, to_scores};
+use super::{epilogue::epilogue, output_rows, stage::Stage, to_scores, with_dropout};
 use crate::arch;
 use crate::config::Config;
 use crate::kernel::Family;
@@ -117,12 +117,12 @@ unsafe fn attend<C: Config>(
             // No branch from here on, so ptxas interleaves the exponentials with the products.
             let mut p = [Operand::zero(); 2];
             for i in 0..count {
-                let probabilities =
-                    softmax[i].probabilities(scores[i], dropout_mask::<C, C::Keys>(params, rows[i], block));
+                let probabilities = softmax[i].probabilities(scores[i]);
                 p[i] = softmax[i].accept(probabilities);
                 if Output::<C>::HAS_SUMS {
                     warp::add_row_sums(&mut output[i].sums, &p[i]);
                 }
+                p[i] = with_dropout::<C, _, _>(params, rows[i], block, p[i]);
             }
             warp::add_product(output.each_mut().map(|output| &mut output.values), count, &p, v);
         }

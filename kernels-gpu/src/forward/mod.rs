@@ -7,12 +7,11 @@ pub mod hopper;
 pub mod stage;
 
 use crate::config::Config;
-use crate::dropout::DropoutMask;
 use crate::mask::Mask;
 use crate::params::Forward;
 use crate::score::ScoreMod;
 use crate::softmax::{Scores, Softmax};
-use crate::tile::{Bf16, Element, Extent, GlobalRows, Storage};
+use crate::tile::{Bf16, Element, Extent, GlobalRows, Operand, Storage};
 use crate::work::{SharedRows, WorkTile};
 
 /// Turns the dot products with a block of keys into masked scores. A full block without a score mod costs one branch.
@@ -28,17 +27,23 @@ unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, block: u32, mask: &Mask, sc
     }
 }
 
-/// The entries of P that dropout keeps, in a block of `W` keys.
+/// A block's P after dropout, in a kernel that has it. Entries that it removes count in the row sums all the same.
 ///
 /// # Safety
 /// The warp is converged, the rows' tile is still in shared memory, and the generator's state is readable.
 #[inline]
-unsafe fn dropout_mask<C: Config, W: Extent>(params: &Forward, rows: SharedRows, block: u32) -> DropoutMask {
-    if !C::VARIANT.drops {
-        return DropoutMask::ALL;
+unsafe fn with_dropout<C: Config, E: Storage, W: Extent>(
+    params: &Forward,
+    rows: SharedRows,
+    block: u32,
+    mut p: Operand<E, W>,
+) -> Operand<E, W> {
+    if C::VARIANT.drops {
+        let rows = rows.load();
+        let source = params.dropout.source(&rows, rows.tile.head);
+        params.dropout.mask(source, block * W::N as u32, false).apply(&mut p);
     }
-    let rows = rows.load();
-    params.dropout.draw::<W, false>(&rows, rows.tile.head, block * W::N as u32)
+    p
 }
 
 /// This lane's rows of the output tensor.

@@ -57,10 +57,10 @@ impl KeyBlocks {
         (self.lowest + count).min(self.first())
     }
 
-    /// The step after `(head, block)`, for a tile that visits the blocks once for each head.
+    /// The step after `(head, block)`, for a tile that visits each block in so many `heads` before the next.
     #[inline]
-    pub fn after_in_heads(self, (head, block): (u32, u32)) -> (u32, u32) {
-        if self.is_last(block) { (head + 1, self.first()) } else { (head, self.after(block)) }
+    pub fn after_in_heads(self, (head, block): (u32, u32), heads: u32) -> (u32, u32) {
+        if head + 1 == heads { (0, block.wrapping_sub(1)) } else { (head + 1, block) }
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use crate::work::{Cache, Sequence, WorkTile};
 /// The tiles of a problem, numbered in the order in which they are worked on.
 ///
 /// A *(batch, head) pair* has all the tiles of one sequence, or of a whole packed batch, for one PackGQA pack of heads.
-/// The pairs of one KV head go together, so that they find its keys and values in L2. Each such *L2 group* starts with
+/// The pairs of a KV head go together, so that they find its keys and values in L2. Each such *L2 group* starts with
 /// its last tokens, which see the most keys under a causal mask. The last group is wider, so that it has enough short
 /// tiles to even out its long ones.
 #[repr(C)]
@@ -38,8 +38,12 @@ pub struct Schedule {
     /// Tokens in a tile.
     pub tile_tokens: u32,
     pub pair_tiles: u32,
+    /// The schedule has so many pairs, from `first_pair` on.
     pub pairs: u32,
-    /// The pairs of the last L2 group: those of some KV heads, and at most `pairs`.
+    pub first_pair: u32,
+    /// The pairs of an L2 group.
+    pub group_pairs: u32,
+    /// Those of the last one: all that some whole groups leave.
     pub last_group_pairs: u32,
     /// 1 if L2 groups start with their first tokens instead.
     pub ascends: u32,
@@ -59,10 +63,10 @@ impl Schedule {
     #[inline]
     pub(crate) unsafe fn tile(&self, number: u32) -> Option<WorkTile> {
         let before_last_group = self.pairs - self.last_group_pairs;
-        let first_pair = (divide(number, self.packs() * self.pair_tiles).0 * self.packs()).min(before_last_group);
-        let width = if first_pair == before_last_group { self.last_group_pairs } else { self.packs() };
-        let (place, pair) = divide(number - first_pair * self.pair_tiles, width);
-        let (batch, pair) = divide(first_pair + pair, self.sequence_pairs());
+        let before = (divide(number, self.group_pairs * self.pair_tiles).0 * self.group_pairs).min(before_last_group);
+        let width = if before == before_last_group { self.last_group_pairs } else { self.group_pairs };
+        let (place, pair) = divide(number - before * self.pair_tiles, width);
+        let (batch, pair) = divide(self.first_pair + before + pair, self.sequence_pairs());
 
         let slot = if self.ascends != 0 { place } else { self.pair_tiles - 1 - place };
         let part = if self.is_packed() { varlen::owner(self, slot) } else { batch };
@@ -140,14 +144,23 @@ impl Schedule {
 }
 
 /// Hands tiles to one CTA of a persistent grid.
-struct TileScheduler {
+pub(crate) struct TileScheduler {
     round: u32,
+    /// The rounds in which a dynamic scheduler needs no counter.
+    static_rounds: u32,
 }
 
 impl TileScheduler {
     #[inline]
     pub fn new() -> Self {
-        Self { round: 0 }
+        Self { round: 0, static_rounds: 1 }
+    }
+
+    /// One that takes even the first tile from the counter. A tile may then wait for any earlier one, since a CTA
+    /// that has started has that.
+    #[inline]
+    pub fn in_order() -> Self {
+        Self { round: 0, static_rounds: 0 }
     }
 
     /// The CTA's next tile.
@@ -155,11 +168,11 @@ impl TileScheduler {
     /// # Safety
     /// One converged warp of the CTA calls it, and the counter and offsets are valid.
     #[inline]
-    pub unsafe fn next(&mut self, schedule: &Schedule) -> Option<WorkTile> {
+    unsafe fn next(&mut self, schedule: &Schedule) -> Option<WorkTile> {
         let [cta, ctas] = [arch::block_idx(), arch::grid_dim()];
         loop {
-            let number = if self.round > 0 && schedule.counter != 0 {
-                ctas + uniform(arch::atomic_add(schedule.counter, 1, lane() == 0))
+            let number = if self.round >= self.static_rounds && schedule.counter != 0 {
+                self.static_rounds * ctas + uniform(arch::atomic_add(schedule.counter, 1, lane() == 0))
             } else {
                 // Reversing the order in every other round evens out tiles that get shorter.
                 self.round * ctas + if self.round.is_multiple_of(2) { cta } else { ctas - 1 - cta }

@@ -32,6 +32,18 @@ impl Job {
             arch::barrier_arrive(REQUEST_BARRIER, 64);
         }
     }
+
+    /// As [`Self::request_next_at`], for a tile that visits each block in so many `heads`.
+    ///
+    /// # Safety
+    /// One converged warp calls it once for each head of each block.
+    #[inline]
+    pub unsafe fn request_next_in_heads(&self, block: u32, head: u32, heads: u32) {
+        let left = (block - self.blocks.last() + 1) * heads - head;
+        if left == (self.blocks.count() * heads).min(FETCH_AHEAD + 1) {
+            arch::barrier_arrive(REQUEST_BARRIER, 64);
+        }
+    }
 }
 
 /// The main loop of the tile scheduler's warp. `plan` gives a tile's job and which part of the tile that is, or None
@@ -40,8 +52,13 @@ impl Job {
 /// # Safety
 /// The warp is converged, the pipeline is initialised, and the schedule's counter and lists are valid.
 #[inline]
-pub unsafe fn run_scheduler(schedule: &Schedule, pipeline: Pipeline, plan: impl Fn(WorkTile) -> Option<(Job, u32)>) {
-    let (mut scheduler, mut slots) = (TileScheduler::new(), Producer::new(pipeline));
+pub unsafe fn run_scheduler(
+    mut scheduler: TileScheduler,
+    schedule: &Schedule,
+    pipeline: Pipeline,
+    plan: impl Fn(WorkTile) -> Option<(Job, u32)>,
+) {
+    let mut slots = Producer::new(pipeline);
     while let Some(tile) = scheduler.next(schedule) {
         let Some((Job { tile, blocks }, part)) = plan(tile) else { continue };
         let slot = slots.acquire();

@@ -21,7 +21,6 @@ pub use second_level::SecondLevel;
 
 use crate::arch;
 use crate::config::{Config, MaxPolicy, RowSum, is_among};
-use crate::dropout::DropoutMask;
 use crate::mask::KeyRange;
 use crate::score::ScoreMod;
 use crate::tile::{Accumulator, Extent, Operand, across_row, any, column};
@@ -133,13 +132,13 @@ impl<C: Config> Softmax<C> {
         C::IS_FP8 && max::can_fall::<C>(self.sums())
     }
 
-    /// The P of a block. Entries that dropout removes count in the row sums all the same.
+    /// The P of a block.
     ///
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn probabilities(&mut self, scores: Scores<C>, dropout: DropoutMask) -> Probabilities<C> {
-        let started = self.start_probabilities(scores, dropout);
+    pub unsafe fn probabilities(&mut self, scores: Scores<C>) -> Probabilities<C> {
+        let started = self.start_probabilities(scores);
         self.finish_probabilities(started)
     }
 
@@ -148,11 +147,10 @@ impl<C: Config> Softmax<C> {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn start_probabilities(&mut self, mut scores: Scores<C>, dropout: DropoutMask) -> Scores<C> {
+    pub unsafe fn start_probabilities(&mut self, mut scores: Scores<C>) -> Scores<C> {
         self.exponentiate(&mut scores, 0..Self::EARLY_FRAGMENTS);
         if matches!(C::VARIANT.row_sum, RowSum::Vector) {
             self.add_to_sums(scores.reduce(|a, b| a + b));
-            dropout.apply(&mut scores, 1.0);
         }
         if C::IS_HOPPER {
             scores.fragments_mut()[..Self::EARLY_FRAGMENTS].as_flattened_mut().iter_mut().for_each(arch::pin);

@@ -3,7 +3,6 @@
 
 use super::RowResult;
 use crate::arch::{self, Format};
-use crate::dropout::DropoutMask;
 use crate::score::ScoreMod;
 use crate::tile::{Accumulator, Element, Extent, Operand, across_row};
 use core::f32::consts::{LN_2, LOG2_E};
@@ -65,7 +64,6 @@ impl OnlineSoftmax {
         &mut self,
         mut scores: Accumulator<Keys>,
         score_mod: &ScoreMod,
-        dropout: DropoutMask,
     ) -> (Operand<E, Keys>, [f32; 2]) {
         let largest = scores.reduce(arch::max);
         let factors = [0, 1].map(|row| self.0[row].raise(across_row(largest[row], arch::max), score_mod));
@@ -74,7 +72,7 @@ impl OnlineSoftmax {
         for row in 0..2 {
             self.0[row].sum += sums[row];
         }
-        dropout.apply(&mut scores, headroom::<E>());
+        scores.scale_rows([headroom::<E>(); 2]);
         (scores.narrow(), factors)
     }
 

@@ -30,6 +30,9 @@ pub trait Element: Storage {
     /// Rounds two numbers into one word.
     fn pack(low: f32, high: f32) -> u32;
 
+    /// As [`Self::pack`], but negative numbers become 0.
+    fn pack_relu(low: f32, high: f32) -> u32;
+
     /// The two numbers of a word.
     fn unpack(pair: u32) -> [f32; 2];
 
@@ -43,7 +46,7 @@ pub trait Element: Storage {
 }
 
 macro_rules! element {
-    ($name:ident, ones: $ones:literal, pack: $pack:expr, unpack: $unpack:expr) => {
+    ($name:ident, ones: $ones:literal, pack: $pack:expr, pack_relu: $pack_relu:expr, unpack: $unpack:expr) => {
         #[derive(Clone, Copy)]
         pub struct $name;
 
@@ -51,6 +54,11 @@ macro_rules! element {
             #[inline]
             fn pack(low: f32, high: f32) -> u32 {
                 $pack(low, high)
+            }
+
+            #[inline]
+            fn pack_relu(low: f32, high: f32) -> u32 {
+                $pack_relu(low, high)
             }
 
             #[inline]
@@ -82,9 +90,9 @@ macro_rules! element {
         }
     };
 }
-element!(F16, ones: 0x3c00_3c00, pack: arch::pack_f16,
+element!(F16, ones: 0x3c00_3c00, pack: arch::pack_f16, pack_relu: arch::pack_relu_f16,
     unpack: |pair: u32| [arch::widen_f16(pair as u16), arch::widen_f16((pair >> 16) as u16)]);
-element!(Bf16, ones: 0x3f80_3f80, pack: arch::pack_bf16,
+element!(Bf16, ones: 0x3f80_3f80, pack: arch::pack_bf16, pack_relu: arch::pack_relu_bf16,
     unpack: |pair: u32| [f32::from_bits(pair << 16), f32::from_bits(pair & 0xffff_0000)]);
 
 /// The 8-bit float with 3 fraction bits, from 2^-9 to 448, and no infinity. Its [`Storage`] methods need sm_89.

@@ -3,7 +3,7 @@
 //! A tile is a list of 16x8 *fragments*. Of each, lane `4g + t` holds columns `2t` and `2t + 1` of rows `g` and `g + 8`;
 //! the methods here call those rows 0 and 1.
 
-use super::{Storage, lane};
+use super::{Element, Storage, lane};
 use crate::arch;
 use core::marker::PhantomData;
 
@@ -123,6 +123,17 @@ impl<W: Extent> Accumulator<W> {
         }
         operand
     }
+
+    /// Rounds to `E`, with 0 for each negative entry.
+    #[inline]
+    pub fn narrow_relu<E: Element>(&self) -> Operand<E, W> {
+        let mut operand = Operand::zero();
+        for j in 0..W::N / 8 {
+            let [a, b, c, d] = self.fragments()[j];
+            operand.pairs_mut()[j] = [E::pack_relu(a, b), E::pack_relu(c, d)];
+        }
+        operand
+    }
 }
 
 /// 16 rows by `W` columns of `E`: the left operand of a product.
@@ -183,6 +194,14 @@ impl<E: Storage, W: Extent> Operand<E, W> {
         wide
     }
 
+    /// Replaces this lane's rows by zeros, unless they are `kept`.
+    #[inline]
+    pub fn keep_rows(&mut self, kept: [bool; 2]) {
+        for pair in self.pairs_mut() {
+            *pair = [0, 1].map(|row| if kept[row] { pair[row] } else { 0 });
+        }
+    }
+
     /// The bitwise or of `f(word)` over this lane's words.
     #[inline]
     pub fn or_words(&self, f: impl Fn(u32) -> u32) -> u32 {
@@ -199,4 +218,13 @@ impl<E: Storage, W: Extent> Operand<E, W> {
         let (left, right) = (self.pairs()[2 * step], self.pairs()[2 * step + 1]);
         [left[0], left[1], right[0], right[1]]
     }
+}
+
+/// Transposes the 16x16 square of 16-bit numbers that one [step](Operand::step) of an operand holds.
+///
+/// # Safety
+/// The warp is converged.
+#[inline]
+pub unsafe fn transpose_square([a, b, c, d]: [u32; 4]) -> [u32; 4] {
+    [a, c, b, d].map(|pair| arch::movmatrix(pair))
 }

@@ -91,6 +91,26 @@ impl Producer {
         arch::mbarrier_wait(self.pipeline.empty(count), self.pipeline.parity(count) ^ 1);
         EmptyStage { address: self.pipeline.stage(count), barrier: self.pipeline.full(count) }
     }
+
+    /// As [`Self::acquire`], where two stages take turns in the same memory: the last item must have been released.
+    ///
+    /// # Safety
+    /// As [`Self::acquire`], and the pipeline has two stages.
+    #[inline]
+    pub unsafe fn wait_shared(&self) -> u32 {
+        arch::mbarrier_wait(self.pipeline.empty(self.filled + 1), self.pipeline.parity(self.filled + 1) ^ 1);
+        self.pipeline.stage(self.filled)
+    }
+
+    /// Hands over what this thread has written since [`Self::wait_shared`], if that is `wanted`.
+    ///
+    /// # Safety
+    /// As [`EmptyStage::publish`].
+    #[inline]
+    pub unsafe fn publish_if(&mut self, wanted: bool) {
+        arch::mbarrier_arrive(self.pipeline.full(self.filled), wanted);
+        self.filled += wanted as u32;
+    }
 }
 
 impl EmptyStage {
@@ -204,6 +224,12 @@ impl Consumer {
         let count = self.released + ahead;
         arch::mbarrier_wait(self.pipeline.full(count), self.pipeline.parity(count));
         self.pipeline.stage(count)
+    }
+
+    /// Leaves the oldest stage to another consumer.
+    #[inline]
+    pub fn skip(&mut self) {
+        self.released += 1;
     }
 
     /// Gives the oldest stage back.

@@ -174,6 +174,18 @@ impl<E: Storage, R: Extent, C: Extent> Shared<E, R, C> {
         Operand::from_steps(|step| self.left_operand(first, step))
     }
 
+    /// Stores the steps of `operand` from `first_step` on as the 16 rows from `first`, a multiple of 16. Needs sm_90.
+    ///
+    /// # Safety
+    /// The warp is converged, and nothing else is using those rows.
+    #[inline]
+    pub unsafe fn store_rows<W: Extent>(self, first: u32, operand: &Operand<E, W>, first_step: usize) {
+        let lane = arch::opaque(lane());
+        for step in 0..Operand::<E, C>::STEPS {
+            arch::stmatrix(self.square(first, step, lane % 16, lane / 16), operand.step(first_step + step));
+        }
+    }
+
     /// Fills the rows from `first` on with zeros.
     ///
     /// # Safety

@@ -87,7 +87,7 @@ impl Warpgroup {
     ///
     /// # Safety
     /// As [`Self::join`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn ping_pong<T>(&self, start: impl FnOnce() -> T) -> T {
         if self.has_ping_pong {
             arch::barrier_sync(PING_PONG_BARRIER + self.index, 2 * Self::THREADS);
@@ -154,13 +154,24 @@ impl<W: Extent> Accumulator<W> {
     /// Becomes `a * b^T`.
     #[inline]
     pub unsafe fn set_transposed_product<E: Storage, K: Extent>(&mut self, a: Shared<E, N<64>, K>, b: Shared<E, W, K>) {
+        self.transposed_product(a, b, false);
+    }
+
+    /// Becomes `a * b^T`, plus itself if it `accumulates`.
+    #[inline]
+    pub unsafe fn transposed_product<E: Storage, K: Extent>(
+        &mut self,
+        a: Shared<E, N<64>, K>,
+        b: Shared<E, W, K>,
+        accumulates: bool,
+    ) {
         for step in 0..Operand::<E, K>::STEPS {
-            arch::wgmma_shared(
+            arch::wgmma_shared::<false>(
                 E::FORMAT,
                 self.fragments_mut(),
                 a.across_columns(step),
                 b.across_columns(step),
-                step > 0,
+                accumulates || step > 0,
             );
         }
     }
@@ -176,6 +187,20 @@ impl<W: Extent> Accumulator<W> {
                 b.across_columns(step),
                 step > 0,
             );
+        }
+    }
+
+    /// Becomes `a^T * b`, plus itself if it `accumulates`. In 16 bits only.
+    #[inline]
+    pub unsafe fn product_of_transposed<E: Storage, K: Extent>(
+        &mut self,
+        a: Shared<E, K, N<64>>,
+        b: Shared<E, K, W>,
+        accumulates: bool,
+    ) {
+        for step in 0..K::N / 16 {
+            let (a, b) = (a.across_rows(step), b.across_rows(step));
+            arch::wgmma_shared::<true>(E::FORMAT, self.fragments_mut(), a, b, accumulates || step > 0);
         }
     }
 

@@ -144,6 +144,8 @@ forward_kernels! {
     sm90_f16_d64_dropout: hopper, F16, Vector, dropping(HOPPER_64);
     sm90_f16_d128_dropout: hopper, F16, Vector, dropping(HOPPER_128);
     sm90_f16_d256_dropout: hopper, F16, Vector, dropping(HOPPER_256);
+    sm90_bf16_d64_dropout_auto: hopper, Bf16, Auto, dropping(speculative(HOPPER_64, Rounded, 2));
+    sm90_f16_d64_dropout_auto: hopper, F16, Auto, dropping(speculative(HOPPER_64, Rounded, 2));
     sm80_bf16_d64_dropout: ampere, Bf16, Vector, dropping(AMPERE_64);
     sm80_bf16_d128_dropout: ampere, Bf16, Vector, dropping(AMPERE_128);
     sm80_bf16_d256_dropout: ampere, Bf16, Vector, dropping(AMPERE_256);

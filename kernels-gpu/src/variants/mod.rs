@@ -47,11 +47,13 @@ mod decoding;
 mod experiments;
 mod list;
 mod passes;
+mod products;
 
 pub use crate::config::{MaxPolicy, RowSum, Variant};
 pub use crate::kernel::{Family, Kernel, Purpose};
 pub use decoding::{DECODE_KERNELS, DecodeKernel};
 pub use passes::{BACKWARD_KERNELS, BackwardKernel};
+pub use products::{PRODUCT_KERNELS, ProductKernel};
 
 use crate::arch::Format;
 
@@ -106,7 +108,9 @@ pub fn all() -> impl Iterator<Item = &'static Kernel> {
         BACKWARD_KERNELS.iter().map(|backward| &backward.kernel).chain(&crate::backward::preprocess::KERNELS);
     attention
         .chain(backward)
+        .chain(PRODUCT_KERNELS.iter().map(|product| &product.kernel))
         .chain(&crate::backward::combine::KERNELS)
+        .chain(&crate::backward::dq_sums::KERNELS)
         .chain(&crate::append::KERNELS)
         .chain([&crate::transpose::KERNEL])
         .chain(&crate::merge::KERNELS)

@@ -1,8 +1,8 @@
-//! The list of the backward pass's kernels. Within a family, a type and a pair of dims they are in the order of their launches.
+//! The list of the backward pass's kernels. Of those that suit a call, the first is the fastest.
 
 use super::Kernel;
 use crate::arch::Format;
-use crate::backward::Outputs::{Dk, DkAndDv, Dq, Dv};
+use crate::backward::Outputs::{All, Dk, DkAndDv, Dq, Dv};
 use crate::backward::Pass;
 
 /// One pass of the backward pass.
@@ -44,23 +44,40 @@ macro_rules! backward_kernels {
     };
 }
 
-const HOPPER_64_DQ: Pass =
-    Pass { outputs: Dq, dim: 64, value_dim: 64, block: 128, warps: 8, fragments: 1, stages: 4, stationary_stages: 2 };
+const HOPPER_64_DQ: Pass = Pass {
+    outputs: Dq,
+    has_options: false,
+    dim: 64,
+    value_dim: 64,
+    block: 128,
+    warps: 8,
+    fragments: 1,
+    stages: 4,
+    stationary_stages: 2,
+    preloads: 0,
+};
 const HOPPER_64_DKV: Pass = Pass { outputs: DkAndDv, ..HOPPER_64_DQ };
+const HOPPER_64_DQ_OPTIONS: Pass = Pass { has_options: true, ..HOPPER_64_DQ };
+const HOPPER_64_DKV_OPTIONS: Pass = Pass { outputs: DkAndDv, block: 128, ..HOPPER_64_DQ_OPTIONS };
 const HOPPER_128_DQ: Pass =
     Pass { dim: 128, value_dim: 128, block: 96, stages: 3, stationary_stages: 1, ..HOPPER_64_DQ };
 const HOPPER_128_DKV: Pass = Pass { outputs: DkAndDv, block: 80, ..HOPPER_128_DQ };
-const HOPPER_96_DQ: Pass = Pass { dim: 96, value_dim: 96, ..HOPPER_128_DQ };
-const HOPPER_96_DKV: Pass = Pass { outputs: DkAndDv, ..HOPPER_96_DQ };
-const HOPPER_192_128_DQ: Pass = Pass { dim: 192, block: 64, ..HOPPER_128_DQ };
+const HOPPER_128_DQ_OPTIONS: Pass = Pass { has_options: true, ..HOPPER_128_DQ };
+const HOPPER_128_DKV_OPTIONS: Pass = Pass { outputs: DkAndDv, block: 64, stages: 4, ..HOPPER_128_DQ_OPTIONS };
+const HOPPER_96_DQ: Pass = Pass { dim: 96, value_dim: 96, ..HOPPER_128_DQ_OPTIONS };
+const HOPPER_96_DKV: Pass = Pass { outputs: DkAndDv, block: 80, ..HOPPER_96_DQ };
+const HOPPER_64_ALL: Pass = Pass { outputs: All, stages: 3, stationary_stages: 1, preloads: 3, ..HOPPER_64_DQ };
+const HOPPER_96_ALL: Pass = Pass { dim: 96, value_dim: 96, block: 64, preloads: 0, ..HOPPER_64_ALL };
+const HOPPER_128_ALL: Pass = Pass { dim: 128, value_dim: 128, ..HOPPER_96_ALL };
+const HOPPER_192_128_DQ: Pass = Pass { dim: 192, block: 64, ..HOPPER_128_DQ_OPTIONS };
 const HOPPER_192_128_DK: Pass = Pass { outputs: Dk, ..HOPPER_192_128_DQ };
 const HOPPER_192_128_DV: Pass = Pass { outputs: Dv, block: 80, ..HOPPER_192_128_DQ };
-const HOPPER_256_DQ: Pass = Pass { dim: 256, value_dim: 256, block: 48, stages: 2, ..HOPPER_128_DQ };
+const HOPPER_256_DQ: Pass = Pass { dim: 256, value_dim: 256, block: 48, stages: 2, ..HOPPER_128_DQ_OPTIONS };
 const HOPPER_256_DK: Pass = Pass { outputs: Dk, ..HOPPER_256_DQ };
 const HOPPER_256_DV: Pass = Pass { outputs: Dv, stages: 3, ..HOPPER_256_DQ };
 
 const AMPERE_64_DQ: Pass =
-    Pass { outputs: Dq, dim: 64, value_dim: 64, block: 64, warps: 4, fragments: 2, stages: 2, stationary_stages: 1 };
+    Pass { has_options: true, block: 64, warps: 4, fragments: 2, stages: 2, stationary_stages: 1, ..HOPPER_64_DQ };
 const AMPERE_64_DKV: Pass = Pass { outputs: DkAndDv, block: 32, ..AMPERE_64_DQ };
 const AMPERE_128_DQ: Pass = Pass { dim: 128, value_dim: 128, block: 32, ..AMPERE_64_DQ };
 const AMPERE_128_DKV: Pass = Pass { outputs: DkAndDv, block: 64, fragments: 1, ..AMPERE_128_DQ };
@@ -75,10 +92,17 @@ const AMPERE_256_DV: Pass = Pass { outputs: Dv, block: 32, ..AMPERE_256_DQ };
 backward_kernels! {
     sm90_bf16_d64_dq: hopper, Bf16, Product, HOPPER_64_DQ;
     sm90_bf16_d64_dkv: hopper, Bf16, Product, HOPPER_64_DKV;
+    sm90_bf16_d64_dkv_options: hopper, Bf16, Product, HOPPER_64_DKV_OPTIONS;
+    sm90_bf16_d64_dq_options: hopper, Bf16, Product, HOPPER_64_DQ_OPTIONS;
+    sm90_bf16_d64_dqkv: hopper, Bf16, Product, HOPPER_64_ALL;
     sm90_bf16_d96_dq: hopper, Bf16, Product, HOPPER_96_DQ;
     sm90_bf16_d96_dkv: hopper, Bf16, Product, HOPPER_96_DKV;
+    sm90_bf16_d96_dqkv: hopper, Bf16, Product, HOPPER_96_ALL;
     sm90_bf16_d128_dq: hopper, Bf16, Product, HOPPER_128_DQ;
     sm90_bf16_d128_dkv: hopper, Bf16, Product, HOPPER_128_DKV;
+    sm90_bf16_d128_dkv_options: hopper, Bf16, Product, HOPPER_128_DKV_OPTIONS;
+    sm90_bf16_d128_dq_options: hopper, Bf16, Product, HOPPER_128_DQ_OPTIONS;
+    sm90_bf16_d128_dqkv: hopper, Bf16, Product, HOPPER_128_ALL;
     sm90_bf16_d192_128_dq: hopper, Bf16, Product, HOPPER_192_128_DQ;
     sm90_bf16_d192_128_dk: hopper, Bf16, Product, HOPPER_192_128_DK;
     sm90_bf16_d192_128_dv: hopper, Bf16, Product, HOPPER_192_128_DV;
@@ -88,10 +112,17 @@ backward_kernels! {
 
     sm90_f16_d64_dq: hopper, F16, Product, HOPPER_64_DQ;
     sm90_f16_d64_dkv: hopper, F16, Product, HOPPER_64_DKV;
+    sm90_f16_d64_dkv_options: hopper, F16, Product, HOPPER_64_DKV_OPTIONS;
+    sm90_f16_d64_dq_options: hopper, F16, Product, HOPPER_64_DQ_OPTIONS;
+    sm90_f16_d64_dqkv: hopper, F16, Product, HOPPER_64_ALL;
     sm90_f16_d96_dq: hopper, F16, Product, HOPPER_96_DQ;
     sm90_f16_d96_dkv: hopper, F16, Product, HOPPER_96_DKV;
+    sm90_f16_d96_dqkv: hopper, F16, Product, HOPPER_96_ALL;
     sm90_f16_d128_dq: hopper, F16, Product, HOPPER_128_DQ;
     sm90_f16_d128_dkv: hopper, F16, Product, HOPPER_128_DKV;
+    sm90_f16_d128_dkv_options: hopper, F16, Product, HOPPER_128_DKV_OPTIONS;
+    sm90_f16_d128_dq_options: hopper, F16, Product, HOPPER_128_DQ_OPTIONS;
+    sm90_f16_d128_dqkv: hopper, F16, Product, HOPPER_128_ALL;
     sm90_f16_d192_128_dq: hopper, F16, Product, HOPPER_192_128_DQ;
     sm90_f16_d192_128_dk: hopper, F16, Product, HOPPER_192_128_DK;
     sm90_f16_d192_128_dv: hopper, F16, Product, HOPPER_192_128_DV;

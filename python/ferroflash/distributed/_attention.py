@@ -29,6 +29,7 @@ def ring_attention(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    sm_margin: int = 0,
     group: "dist.ProcessGroup | None" = None,
     check_ranks: bool = True,
 ) -> Tensor | Any:
@@ -38,11 +39,13 @@ def ring_attention(
     that `shard` gives. `cu_seqlens` has the offsets of packed documents in the whole sequence; the batch is then 1, or
     its axis is left out. The gradient of `sinks` is the share of this rank's rows, and has to be summed over the ranks.
 
+    `sm_margin` leaves so many multiprocessors free for the transfers, which then run beside the attention.
+
     Every rank of `group` must call with the same shapes and options. `check_ranks` compares them on the host.
     """
 
     def prepare() -> Call:
-        settings = settle(0.0, softmax_scale, causal, window_size, softcap, "auto", "auto")
+        settings = settle(0.0, softmax_scale, causal, window_size, softcap, "auto", "auto", sm_margin)
         call = checked(q, k, v, settings, sinks=sinks, cu_seqlens=cu_seqlens)
         has_window = max(settings.window_left, settings.window_right) >= 0
         reason = "causal" if causal else "window_size" if has_window else None if cu_seqlens is None else "cu_seqlens"

@@ -33,6 +33,7 @@ def ulysses_attention(
     return_lse: bool = False,
     softmax: str = "auto",
     arch: str = "auto",
+    sm_margin: int = 0,
     layout: str = "zigzag",
     group: "dist.ProcessGroup | None" = None,
     check_ranks: bool = True,
@@ -45,7 +46,7 @@ def ulysses_attention(
     """
 
     def prepare() -> Call:
-        settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch)
+        settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
         call = checked(q, k, v, settings, alibi_slopes=alibi_slopes, sinks=sinks, cu_seqlens=cu_seqlens)
         if layout not in ("zigzag", "contiguous"):
             raise ValueError(f"layout is {layout!r}; expected 'zigzag' or 'contiguous'")

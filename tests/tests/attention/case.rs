@@ -125,6 +125,8 @@ pub enum Values {
     Constant { q: f32, k: f32, v: Option<f32> },
     /// Standard normal, but the key at `position` has `margin` added to its logit.
     Dominant { position: usize, margin: f32 },
+    /// Standard normal, but each query is a multiple of a key of its own, whose logit is then about `logit`.
+    Matched { logit: f32 },
     /// Standard normal, but each key's logit is `step` above the one before.
     Ramp { step: f32 },
     /// Standard normal, but every logit is moved `by` so much.
@@ -275,6 +277,12 @@ impl Case {
             }
             Values::Dominant { position, margin } => {
                 self.bias_logits(&mut q, &mut k, |key| if key == position { margin } else { 0.0 });
+            }
+            Values::Matched { logit } => {
+                let (dim, factor) = (self.head_dim, logit / (self.head_dim as f32).sqrt());
+                for (query, key) in q.chunks_mut(dim).zip(k.chunks(dim).rev().cycle()) {
+                    query.iter_mut().zip(key).for_each(|(query, key)| *query = factor * key);
+                }
             }
             Values::Ramp { step } => self.bias_logits(&mut q, &mut k, |key| key as f32 * step),
             Values::Shifted { by } => self.bias_logits(&mut q, &mut k, |_| by),

@@ -16,7 +16,7 @@ pub struct Family {
 }
 
 pub const SM80: Family =
-    Family { cpu: "sm_80", ptx: "ptx75", embeds_cubin: false, later_cpus: &["sm_86", "sm_89", "sm_100", "sm_120"] };
+    Family { cpu: "sm_80", ptx: "ptx78", embeds_cubin: false, later_cpus: &["sm_86", "sm_89", "sm_100", "sm_120"] };
 pub const SM90: Family = Family { cpu: "sm_90a", ptx: "ptx80", embeds_cubin: true, later_cpus: &[] };
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -25,7 +25,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 pub struct Options {
     /// Compare with the images on disk instead of writing them.
     pub check: bool,
-    /// Build only the kernels whose names contain this.
+    /// Build only the kernels whose names contain one of these, which commas separate.
     pub only: Option<String>,
     pub experiments: bool,
     /// Assemble for the GPUs that compile the PTX themselves too, which takes a third of a whole build's time.
@@ -66,7 +66,8 @@ pub fn build(options: &Options) -> Result<()> {
         (Compiler::new(options.experiments)?, tools::PTXAS.path()?, tools::NVDISASM.path()?);
     let all = compiler.list()?;
     let pattern = options.only.as_deref().unwrap_or_default();
-    let chosen: Vec<&Kernel> = all.iter().filter(|kernel| kernel.name.contains(pattern)).collect();
+    let chosen: Vec<&Kernel> =
+        all.iter().filter(|kernel| pattern.split(',').any(|part| kernel.name.contains(part))).collect();
     ensure!(!chosen.is_empty(), "no kernel's name contains `{pattern}`; the kernels are: {}", names(&all));
 
     let build = |kernel: &&Kernel| {

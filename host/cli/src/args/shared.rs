@@ -89,11 +89,15 @@ pub struct SplitArgs {
     /// Promise that no sequence of a packed batch over a cache has more queries
     #[arg(long, value_name = "N")]
     pub max_seqlen_q: Option<usize>,
+    /// Leave this many multiprocessors free
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub sm_margin: usize,
 }
 
 impl SplitArgs {
     pub fn apply(&self, options: Options) -> Options {
-        options.splits(self.splits).batch_invariant(self.batch_invariant).max_seqlen_q(self.max_seqlen_q)
+        let options = options.splits(self.splits).batch_invariant(self.batch_invariant);
+        options.max_seqlen_q(self.max_seqlen_q).sm_margin(self.sm_margin)
     }
 }
 

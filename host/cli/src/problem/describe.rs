@@ -18,6 +18,7 @@ impl Shape {
             "packed": self.is_packed(), "alibi": self.extras.alibi_slopes.is_some(), "sinks": self.extras.sinks.is_some(),
             "cache": self.cache().map(|cache| cache.to_json(slots)), "splits": options.splits,
             "batch_invariant": options.batch_invariant, "max_seqlen_q": options.max_seqlen_q,
+            "sm_margin": options.sm_margin,
             "dropout_p": self.extras.dropout.map(|dropout| dropout.probability), "backward": self.backward,
         });
         report::extend(&mut object, self.types.to_json());
@@ -58,7 +59,11 @@ pub fn describe_options(options: Options) -> Vec<String> {
     let softcap = options.softcap.map(|softcap| format!("softcap {softcap}"));
     let splits = options.splits.map(|splits| format!("splits {splits}"));
     let invariant = options.batch_invariant.then(|| "batch-invariant".into());
-    [options.causal.then(|| "causal".into()), window, softcap, splits, invariant].into_iter().flatten().collect()
+    let margin = (options.sm_margin > 0).then(|| format!("SM margin {}", options.sm_margin));
+    [options.causal.then(|| "causal".into()), window, softcap, splits, invariant, margin]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// The window as `--window` takes it, if it has a bound.

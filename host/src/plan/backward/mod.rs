@@ -1,7 +1,10 @@
-//! The launches of a backward pass: the preprocess kernel, the pass over queries, those over keys, and the sinks.
+//! The launches of a backward pass: the preprocess kernel, the passes, what finishes dQ, and the sinks.
 
+mod method;
+mod panels;
 mod pass;
 mod split;
+mod sums;
 
 use super::{kernel, launch, schedule};
 use crate::problem::{Gradients, Limits, Problem};
@@ -9,15 +12,14 @@ use crate::queue::Queue;
 use crate::{Arch, DType, Error, Result};
 use ferroflash_kernels::backward::{preprocess, stats};
 use ferroflash_kernels::params::Tensor;
-use ferroflash_kernels::variants::{BACKWARD_KERNELS, BackwardKernel, Family, Purpose};
+use ferroflash_kernels::variants::Family;
+use method::{Dq, Method};
 use pass::{Common, Pass};
 
 /// The workspace starts with the flag for extreme LSEs, and a counter of tiles for each pass.
-const HEADER_WORDS: usize = 1 + MOST_PASSES;
-const HEADER_BYTES: u64 = 4 * HEADER_WORDS as u64;
-const MOST_PASSES: usize = 3;
-/// The partial gradients follow the row statistics, and start on a line of the cache.
-const PARTIALS_ALIGNMENT: u64 = 128;
+const HEADER_WORDS: u64 = 4;
+/// The partial gradients, and what dQ needs after those, start on a line of the cache.
+const ALIGNMENT: u64 = 128;
 
 /// Up to so many rows, the pass over queries runs twice, so that dQ too gets the refined deltas. The stored output's
 /// rounding can be most of one row's gradient, and in so few rows the accuracy rule does not allow for that.
@@ -27,43 +29,27 @@ const FEW_ROWS: u32 = 64;
 #[derive(Clone, Copy, Debug)]
 pub struct BackwardPlan {
     family: Family,
-    passes: [Option<Pass>; MOST_PASSES],
+    method: Method,
     /// Batch, tokens and heads. A packed batch counts as one sequence.
     rows: [u32; 3],
 }
 
 impl BackwardPlan {
     pub(crate) fn new(problem: &Problem, limits: &Limits) -> Result<Self> {
-        let Problem { sizes, options, .. } = problem;
+        let (sizes, limits) = (&problem.sizes, &limits.left_to(&problem.options)?);
         let family = kernel::family(problem, limits)?;
         let rows = [if problem.offsets.is_some() { 1 } else { sizes.batch }, sizes.seqlen_q, sizes.heads];
         let count: u128 = rows.iter().map(|&extent| extent as u128).product();
         if count >= 1 << 31 {
             return Err(Error::unsupported("a backward pass of batch * queries * heads", count, "under 2^31"));
         }
-        let able = BACKWARD_KERNELS.iter().filter(|BackwardKernel { kernel, format, pass }| {
-            (kernel.family, *format) == (family, kernel::format(sizes.dtype))
-                && pass.dim >= sizes.head_dim
-                && pass.value_dim >= sizes.value_dim
-        });
-        let dims = |backward: &BackwardKernel| (backward.pass.dim, backward.pass.value_dim);
-        let narrowest = able.clone().map(dims).min();
-        let suited = able.filter(|backward| Some(dims(backward)) == narrowest);
-        let mut passes = [None; MOST_PASSES];
-        for (pass, shipped) in
-            passes.iter_mut().zip(suited.clone().filter(|backward| backward.kernel.purpose == Purpose::Product))
-        {
-            let is_chosen = |other: &&BackwardKernel| {
-                other.pass.outputs == shipped.pass.outputs && Some(other.kernel.name) == options.overrides.kernel
-            };
-            *pass = Some(Pass::new(suited.clone().find(is_chosen).unwrap_or(shipped), problem, limits)?);
-        }
-        Ok(Self { family, passes, rows: rows.map(|extent| extent as u32) })
+        let method = method::choose(problem, limits, family, count <= FEW_ROWS.into())?;
+        Ok(Self { family, method, rows: rows.map(|extent| extent as u32) })
     }
 
-    /// The names of the passes' kernels, as a profiler shows them. Names may change between releases.
+    /// The names of the kernels that compute the gradients, as a profiler shows them. Names may change between releases.
     pub fn kernels(&self) -> impl Iterator<Item = &'static str> + use<> {
-        self.passes.into_iter().flatten().map(|pass| pass.kernel.kernel.name)
+        self.launches().map(|(name, ..)| name)
     }
 
     /// The kernels' family; never `Auto`.
@@ -71,21 +57,29 @@ impl BackwardPlan {
         Arch::of(self.family)
     }
 
-    /// The device memory that the call needs beyond its tensors: 16 bytes for each query of each head, 16 more, and
-    /// room for partial gradients if the call has too few tiles to fill the GPU. Without that room it runs more slowly.
+    /// The device memory that the call asks for beyond its tensors. It can do with 16 bytes for each query of each
+    /// head, and 16 more, but then it runs more slowly and rounds differently.
     pub fn workspace_bytes(&self) -> usize {
-        let partials = self.passes.iter().flatten().map(Pass::partial_bytes).max().unwrap_or(0);
-        (self.stats_end() + if partials == 0 { 0 } else { PARTIALS_ALIGNMENT + partials }) as usize
+        let rest = self.method.partial_bytes() + self.method.dq.bytes();
+        (self.stats_end() + if rest == 0 { 0 } else { ALIGNMENT + rest }) as usize
     }
 
-    /// The name, the CTAs and the parts of each tile, for each pass. Not a stable interface.
+    /// The name, the CTAs and the parts of each tile, for each of [`Self::kernels`]. Not a stable interface.
     #[doc(hidden)]
     pub fn launches(&self) -> impl Iterator<Item = (&'static str, u32, [u32; 2])> + use<> {
-        self.passes.into_iter().flatten().map(|pass| (pass.kernel.kernel.name, pass.grid, pass.parts))
+        let Method { over_queries, over_keys, dq } = self.method;
+        let passes = [matches!(dq, Dq::OwnPass).then_some(over_queries)].into_iter().chain(over_keys).flatten();
+        let product = if let Dq::Panels(panels) = dq { Some(panels.product_launch()) } else { None };
+        passes.map(|pass| (pass.kernel.kernel.name, pass.grid(), pass.parts)).chain(product)
+    }
+
+    /// The words at the workspace's start that must be zero.
+    fn zeroed_words(&self) -> u64 {
+        HEADER_WORDS + self.method.dq.counters().next_multiple_of(4)
     }
 
     fn stats_end(&self) -> u64 {
-        HEADER_BYTES + stats::BYTES * u64::from(self.count_rows())
+        4 * self.zeroed_words() + stats::BYTES * u64::from(self.count_rows())
     }
 
     fn count_rows(&self) -> u32 {
@@ -99,13 +93,13 @@ impl BackwardPlan {
         workspace: u64,
         queue: &mut impl Queue,
     ) -> Result<()> {
-        let [batch, tokens, heads] = self.rows;
+        let ([batch, tokens, heads], Method { over_queries, over_keys, dq }) = (self.rows, &self.method);
         let forward = launch::params(problem, schedule::cut(problem, 1 << 16, 0)?);
         // The row statistics are laid out as the LSE.
         let wider = |stride: u64| stride * (stats::BYTES / 4);
         let Tensor { batch_stride, row_stride, head_stride, .. } = forward.lse;
         let (batch_stride, row_stride, head_stride) = (wider(batch_stride), wider(row_stride), wider(head_stride));
-        let stats = Tensor { address: workspace + HEADER_BYTES, batch_stride, row_stride, head_stride };
+        let stats = Tensor { address: workspace + 4 * self.zeroed_words(), batch_stride, row_stride, head_stride };
         let of_rows = preprocess::Params {
             out: forward.out,
             dout: gradients.dout,
@@ -120,20 +114,31 @@ impl BackwardPlan {
             heads,
             value_dim: forward.value_dim,
             has_all_keys: gradients.has_all_keys.into(),
+            extreme_lse: stats::extreme_lse(kernel::format(problem.sizes.dtype), matches!(dq, Dq::OwnPass)),
         };
 
-        let partials = (workspace + self.stats_end()).next_multiple_of(PARTIALS_ALIGNMENT);
+        let partials = (workspace + self.stats_end()).next_multiple_of(ALIGNMENT);
         let common = &Common { problem, gradients, forward: &forward, rows: &of_rows, partials };
+        let (counters, room) = (workspace + 4 * HEADER_WORDS, partials + self.method.partial_bytes());
 
-        queue.zero(workspace, HEADER_WORDS)?;
+        queue.zero(workspace, self.zeroed_words() as usize)?;
         let write_stats = &preprocess::KERNELS[usize::from(problem.sizes.dtype == DType::Bf16)];
         queue.launch(write_stats, self.count_rows().div_ceil(preprocess::CTA_ROWS), &of_rows)?;
-        let has_few_rows = self.count_rows() <= FEW_ROWS && gradients.has_all_keys && !problem.options.batch_invariant;
-        if has_few_rows && let Some(dq) = self.passes[0] {
-            Pass { refines_deltas: true, ..dq }.launch(common, 0, queue)?;
+        if self.count_rows() <= FEW_ROWS && gradients.has_all_keys && !problem.options.batch_invariant {
+            Pass { refines_deltas: true, ..*over_queries }.launch(common, 0, queue)?;
         }
-        for (index, pass) in (1..).zip(self.passes.iter().flatten()) {
-            pass.launch(common, workspace + 4 * index, queue)?;
+        if gradients.has_all_keys || !over_queries.only_refines_extremes {
+            over_queries.launch(common, workspace + 4, queue)?;
+        }
+        for (index, pass) in (2..).zip(over_keys.iter().flatten()) {
+            let counter = workspace + 4 * index;
+            match dq {
+                Dq::Sums(sums) => sums.launch(pass, common, [counter, counters, room], queue)?,
+                Dq::Panels(panels) if pass.kernel.pass.can_store_ds() => {
+                    panels.launch(pass, common, [counters, room], queue)?
+                }
+                _ => pass.launch(common, counter, queue)?,
+            }
         }
         queue.launch(&preprocess::KERNELS[2], if gradients.dsinks == 0 { 0 } else { heads }, &of_rows)
     }

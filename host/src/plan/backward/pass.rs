@@ -2,30 +2,32 @@
 
 use super::split::{self, Load, Parts, WHOLE};
 use crate::plan::schedule::{self, is_uneven};
-use crate::plan::{kernel, launch, maps, tiles};
+use crate::plan::{kernel, launch, maps};
 use crate::problem::{Gradients, Limits, Problem};
 use crate::queue::Queue;
 use crate::{DType, Result};
-use ferroflash_kernels::backward::{Params, Split, combine, preprocess};
+use ferroflash_kernels::backward::{Params, Split, combine, preprocess, stats};
 use ferroflash_kernels::params::{Forward, Schedule, Tensor, Window};
 use ferroflash_kernels::variants::{BackwardKernel, Family};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pass {
     pub kernel: &'static BackwardKernel,
-    pub grid: u32,
     pub parts: Parts,
     pub refines_deltas: bool,
+    pub only_refines_extremes: bool,
     /// That of whole tiles.
     pub whole: Schedule,
     /// That of their parts.
     pub schedule: Schedule,
-    pub is_dynamic: bool,
+    pub load: Load,
+    pub max_grid: u32,
     /// The columns of each gradient; 0 in one that the pass does not compute.
     pub columns: [u32; 2],
 }
 
 /// What the passes of one call share.
+#[derive(Clone, Copy)]
 pub(super) struct Common<'a> {
     pub problem: &'a Problem,
     pub gradients: &'a Gradients,
@@ -36,6 +38,7 @@ pub(super) struct Common<'a> {
 }
 
 impl Pass {
+    /// A pass with whole tiles.
     pub fn new(kernel: &'static BackwardKernel, problem: &Problem, limits: &Limits) -> Result<Self> {
         let BackwardKernel { kernel: entry, pass, .. } = kernel;
         if entry.shared_bytes > limits.shared_bytes_per_block {
@@ -43,7 +46,8 @@ impl Pass {
         }
         let (is_over_keys, sizes) = (pass.is_over_keys(), problem.sizes);
         let own = if is_over_keys { schedule::transposed(problem) } else { *problem };
-        let whole = schedule::cut(&own, pass.rows(), 0)?;
+        // Under a causal mask, it is the first keys that the most queries see.
+        let whole = Schedule { ascends: is_over_keys.into(), ..schedule::cut(&own, pass.rows(), 0)? };
 
         let Window { left, right } = window(problem, is_over_keys);
         let [stationary, streamed, rows] = [own.sizes.seqlen_q, own.sizes.seqlen_k, pass.rows()].map(|n| n as u64);
@@ -53,29 +57,50 @@ impl Pass {
             heads: if is_over_keys { (sizes.heads / sizes.kv_heads) as u32 } else { 1 },
             longest,
             mean,
+            is_uneven: is_uneven(problem),
             multiprocessors: limits.multiprocessors.into(),
             resident: kernel::resident_ctas(entry, limits).into(),
         };
-        let parts = if whole.tiles() == 0 { WHOLE } else { split::choose(problem, &load) };
-
-        let count = parts[0] * parts[1];
-        let schedule = Schedule { group: whole.group * count, pairs: whole.pairs * count, ..whole };
-        let last_group_pairs = tiles::last_group_pairs(&own, &schedule, limits.multiprocessors * entry.min_blocks);
-        let max_grid = kernel::max_grid(entry, limits);
-        Ok(Self {
+        let pass = Self {
             kernel,
-            grid: schedule.tiles().min(max_grid),
-            parts,
-            // Under dropout the output's rounding can be all there is to a dominant key's dK, and a sink's gradient is
-            // one sum of deltas. Other calls are spared the time.
-            refines_deltas: problem.dropout.is_some() || problem.sinks != 0,
+            parts: WHOLE,
+            refines_deltas: false,
+            only_refines_extremes: false,
             whole,
-            // Under a causal mask, it is the first keys that the most queries see.
-            schedule: Schedule { last_group_pairs, ascends: is_over_keys.into(), ..schedule },
-            is_dynamic: is_uneven(problem) && schedule.tiles() > max_grid,
+            schedule: whole,
+            load,
+            max_grid: kernel::max_grid(entry, limits),
             columns: [(pass.computes_ds(), sizes.head_dim), (pass.computes_dv(), sizes.value_dim)]
                 .map(|(is_computed, dim)| if is_computed { dim as u32 } else { 0 }),
-        })
+        };
+        Ok(pass.split(WHOLE))
+    }
+
+    /// The same pass with each tile in so many parts.
+    pub fn split(self, parts: Parts) -> Self {
+        let (whole, count) = (self.whole, parts[0] * parts[1]);
+        let schedule = Schedule { group: whole.group * count, pairs: whole.pairs * count, ..whole };
+        Self { parts, schedule: self.balanced(schedule), ..self }
+    }
+
+    /// Gives a schedule the L2 groups of one KV head each, and a last one that evens out its longest tiles.
+    pub fn balanced(&self, schedule: Schedule) -> Schedule {
+        let slots = self.load.multiprocessors as u32 * self.kernel.kernel.min_blocks;
+        let last = if self.load.is_uneven { (2 * slots).div_ceil(schedule.pair_tiles.max(1)) } else { 1 };
+        schedule::regrouped(schedule, schedule.group, last)
+    }
+
+    pub fn grid(&self) -> u32 {
+        self.schedule.tiles().min(self.max_grid)
+    }
+
+    pub fn time(&self) -> u64 {
+        self.load.time(self.parts)
+    }
+
+    /// The scores that a multiprocessor works through in a `time`.
+    pub fn scores(&self, time: u64) -> u128 {
+        u128::from(time) * u128::from(self.kernel.pass.rows() as u64 * self.load.resident)
     }
 
     /// The room that the partial results take.
@@ -86,33 +111,57 @@ impl Pass {
 
     /// Queues the pass. `counter` is the address of a zeroed word for the tile scheduler, or 0.
     pub fn launch(&self, common: &Common, counter: u64, queue: &mut impl Queue) -> Result<()> {
-        if self.grid == 0 {
+        if self.grid() == 0 {
             return Ok(());
         }
+        let params = self.params(common, queue)?;
+        self.run(Params { schedule: self.dealt(self.schedule, counter), ..params }, queue)?;
+        self.combine(common, &params, queue)
+    }
+
+    /// A schedule with the `counter`, if it gains from one.
+    pub fn dealt(&self, schedule: Schedule, counter: u64) -> Schedule {
+        Schedule {
+            counter: if self.load.is_uneven && schedule.tiles() > self.max_grid { counter } else { 0 },
+            ..schedule
+        }
+    }
+
+    /// Queues the pass's own kernel.
+    pub fn run(&self, params: Params, queue: &mut impl Queue) -> Result<()> {
+        queue.launch(&self.kernel.kernel, params.schedule.tiles().min(self.max_grid), &params)
+    }
+
+    pub fn params(&self, common: &Common, queue: &mut impl Queue) -> Result<Params> {
         let Common { problem, gradients, forward, rows, .. } = *common;
-        let (sizes, is_over_keys, [dq, dk, dv]) = (&problem.sizes, self.kernel.pass.is_over_keys(), gradients.inputs);
+        let (sizes, is_over_keys) = (&problem.sizes, self.kernel.pass.is_over_keys());
         let queries = ([forward.q, rows.dout], [sizes.seqlen_q, sizes.heads]);
         let keys = ([forward.k, forward.v], [sizes.seqlen_k, sizes.kv_heads]);
         let (stationary, streamed) = if is_over_keys { (keys, queries) } else { (queries, keys) };
-        let results = if is_over_keys { [dk, dv] } else { [dq, Tensor::default()] };
+        let gain = if is_over_keys { stats::gain(self.kernel.format) } else { 1.0 };
         let (partials, split) = self.partials(common.partials);
         let mut params = Params {
             maps: Default::default(),
             stationary: stationary.0,
             streamed: streamed.0,
-            gradients: if split.is_on() { partials } else { results },
+            gradients: if split.is_on() { partials } else { self.results(gradients) },
             split,
             stats: rows.stats,
             is_extreme: rows.is_extreme,
-            schedule: Schedule { counter: if self.is_dynamic { counter } else { 0 }, ..self.schedule },
+            schedule: self.schedule,
             window: window(problem, is_over_keys),
             score_mod: forward.score_mod,
             dropout: forward.dropout,
-            scale: problem.scale,
+            scales: [problem.scale / gain, forward.dropout.keep_scale / gain],
             dims: [forward.head_dim, forward.value_dim],
             heads: if is_over_keys { forward.schedule.group / split.heads } else { 1 },
             has_all_keys: gradients.has_all_keys.into(),
             refines_deltas: self.refines_deltas.into(),
+            only_refines_extremes: self.only_refines_extremes.into(),
+            waves_per_tile: 0,
+            zero: 0,
+            panel: Default::default(),
+            dq_sums: Default::default(),
             dlse: rows.dlse,
         };
         if self.kernel.kernel.family == Family::Sm90 {
@@ -124,23 +173,31 @@ impl Pass {
                 *map = queue.tensor_map(&spec)?;
             }
         }
-        queue.launch(&self.kernel.kernel, self.grid, &params)?;
-        if split.is_on() { self.combine(sizes.dtype, &params, results, queue) } else { Ok(()) }
+        Ok(params)
     }
 
-    fn combine(&self, dtype: DType, pass: &Params, gradients: [Tensor; 2], queue: &mut impl Queue) -> Result<()> {
+    fn results(&self, gradients: &Gradients) -> [Tensor; 2] {
+        let [dq, dk, dv] = gradients.inputs;
+        if self.kernel.pass.is_over_keys() { [dk, dv] } else { [dq, Tensor::default()] }
+    }
+
+    /// Queues the kernel that adds the parts, if tiles are split.
+    pub fn combine(&self, common: &Common, pass: &Params, queue: &mut impl Queue) -> Result<()> {
+        if self.parts == WHOLE {
+            return Ok(());
+        }
         let is_over_keys = self.kernel.pass.is_over_keys();
         let steps = self.columns.map(|columns| columns.div_ceil(combine::COLUMNS));
         let params = combine::Params {
             pass: Params { schedule: self.whole, dims: self.columns, ..*pass },
-            gradients,
+            gradients: self.results(common.gradients),
             block: self.kernel.pass.block as u32,
             is_over_keys: is_over_keys.into(),
             slices: self.whole.tile_tokens / combine::CTA_ROWS,
             column_groups: if is_over_keys { steps[0] + steps[1] } else { 1 },
         };
         let grid = self.whole.tiles() * params.slices * params.column_groups;
-        queue.launch(&combine::KERNELS[usize::from(dtype == DType::Bf16)], grid, &params)
+        queue.launch(&combine::KERNELS[usize::from(common.problem.sizes.dtype == DType::Bf16)], grid, &params)
     }
 
     /// Lays out the partial gradients at an address. Each part has them as (batch, head, token), and then its row sums.

@@ -1,14 +1,12 @@
 //! Into how many parts a backward pass splits each tile.
 
-use crate::plan::schedule::is_uneven;
 use crate::problem::Problem;
-use ferroflash_kernels::backward::Split;
 
 /// Times are counted in streamed rows, since all of them grow with the head dim alike. These are a tile's start and
 /// end, storing and reading a part's partial gradient, and launching the kernel that adds the parts.
 const TILE_ROWS: u64 = 200;
 const PARTIAL_ROWS: u64 = 320;
-const LAUNCH_ROWS: u64 = 200;
+pub(super) const LAUNCH_ROWS: u64 = 200;
 /// The parts of all tiles are at most so many for each multiprocessor, which bounds the workspace.
 const MOST_PARTS: u64 = 8;
 
@@ -17,6 +15,7 @@ pub(super) type Parts = [u32; 2];
 pub(super) const WHOLE: Parts = [1, 1];
 
 /// A pass before it is split.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Load {
     pub tiles: u64,
     /// The heads that each tile streams.
@@ -24,6 +23,7 @@ pub(super) struct Load {
     /// What the longest tile and the mean one stream of each.
     pub longest: u64,
     pub mean: u64,
+    pub is_uneven: bool,
     pub multiprocessors: u64,
     /// The CTAs that each of those holds.
     pub resident: u64,
@@ -44,31 +44,38 @@ pub(super) fn streamed_rows(stationary: u64, streamed: u64, rows: u64, [behind, 
 
 /// Splitting changes the order of the sums. So the choice must not depend on the batch where a sequence's gradients are
 /// promised not to.
-pub(super) fn choose(problem: &Problem, load: &Load) -> Parts {
+pub(super) fn choose(problem: &Problem, load: &Load, most_lengths: u32) -> Parts {
+    if load.tiles == 0 {
+        return WHOLE;
+    }
     if let Some([heads, lengths]) = problem.options.overrides.parts {
         let divisor = (1..=heads.min(load.heads)).rfind(|parts| load.heads.is_multiple_of(*parts));
-        return [divisor.unwrap_or(1), lengths.clamp(1, Split::MOST_LENGTHS)];
+        return [divisor.unwrap_or(1), lengths.clamp(1, most_lengths)];
     }
     let longest = load.longest * u64::from(load.heads);
     if problem.offsets.is_some() || problem.options.batch_invariant || longest <= PARTIAL_ROWS + LAUNCH_ROWS {
         return WHOLE;
     }
-    let most = (MOST_PARTS * load.multiprocessors / load.tiles.max(1)) as u32;
+    let most = (MOST_PARTS * load.multiprocessors / load.tiles) as u32;
     let by_heads = (2..=load.heads.min(most)).filter(|&parts| load.heads.is_multiple_of(parts)).map(|parts| [parts, 1]);
-    let by_length = (2..=(most / load.heads).min(Split::MOST_LENGTHS)).map(|lengths| [load.heads, lengths]);
-    let time = |[heads, lengths]: Parts| load.time((heads * lengths).into(), is_uneven(problem));
+    let by_length = (2..=(most / load.heads).min(most_lengths)).map(|lengths| [load.heads, lengths]);
     // The model is rough, so a small gain is not worth the workspace.
-    let best = by_heads.chain(by_length).min_by_key(|&parts| time(parts));
-    best.filter(|&parts| 10 * time(parts) < 9 * time(WHOLE)).unwrap_or(WHOLE)
+    let best = by_heads.chain(by_length).min_by_key(|&parts| load.time(parts));
+    best.filter(|&parts| 10 * load.time(parts) < 9 * load.time(WHOLE)).unwrap_or(WHOLE)
 }
 
 impl Load {
-    fn time(&self, parts: u64, is_uneven: bool) -> u64 {
-        let (overhead, launch) = if parts == 1 { (TILE_ROWS, 0) } else { (TILE_ROWS + PARTIAL_ROWS, LAUNCH_ROWS) };
+    pub fn time(&self, [heads, lengths]: Parts) -> u64 {
+        let parts = u64::from(heads * lengths);
+        self.time_of(self.tiles * parts, parts) + if parts == 1 { 0 } else { LAUNCH_ROWS }
+    }
+
+    /// That of a launch of `count` parts, of which a tile has so many.
+    pub fn time_of(&self, count: u64, parts: u64) -> u64 {
+        let overhead = if parts == 1 { TILE_ROWS } else { TILE_ROWS + PARTIAL_ROWS };
         let [longest, mean] = [self.longest, self.mean].map(|rows| rows * u64::from(self.heads) / parts + overhead);
-        let (count, slots) = (self.tiles * parts, (self.multiprocessors * self.resident).max(1));
+        let slots = (self.multiprocessors * self.resident).max(1);
         // Uneven tiles start with the longest, so little time is lost at the end.
-        launch
-            + if is_uneven { longest.max(count * mean / slots + longest / 8) } else { count.div_ceil(slots) * longest }
+        if self.is_uneven { longest.max(count * mean / slots + longest / 8) } else { count.div_ceil(slots) * longest }
     }
 }

@@ -3,10 +3,12 @@
 
 use super::GROUPS;
 use super::layout::{Layout, Stationary, Streamed};
+use super::order::Direction;
 use crate::arch;
-use crate::backward::stats::RowStats;
+use crate::backward::stats::{self, BlockStats, Field, RowStats};
+use crate::backward::step::has_extreme_rows;
 use crate::backward::{Config, Params};
-use crate::schedule::queue::{Job, Receiver};
+use crate::schedule::queue::Receiver;
 use crate::tensor::TensorMap;
 use crate::tile::{EmptyStage, Extent, Producer, any, lane, uniform};
 use crate::work::WorkTile;
@@ -38,12 +40,14 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
         let (first, length) = (job.tile.sequence.first_key, uniform(job.tile.sequence.keys));
         // Past the tensor's own end, TMA writes zeros.
         let is_followed = any((first + length != params.schedule.seqlen_k) | (length == 0));
-        for head in 0..params.heads {
-            for block in job.blocks.iter() {
+        let direction = Direction::of::<C>(params, &job);
+        for block in job.blocks.iter() {
+            for head in 0..params.heads {
+                // Otherwise what follows from the block would hold registers through its heads.
+                let downward = arch::opaque(block);
+                let block = direction.block::<C>(downward);
                 let (stage, rows) = (stages.acquire(), length - block * C::Block::N as u32);
-                if head + 1 == params.heads {
-                    job.request_next_at(block);
-                }
+                job.request_next_in_heads(downward, head, params.heads);
                 let (to, side) = (stage.address, Streamed::<C>::at(stage.address));
                 let copy = |stage: EmptyStage| {
                     if arch::elect_one() {
@@ -78,20 +82,37 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
 #[inline]
 pub unsafe fn stats<C: Config>(params: &Params) {
     let (mut jobs, mut stages) = (Receiver::new(Layout::<C>::jobs()), Producer::new(Layout::<C>::streamed()));
+    let has_extreme_rows = has_extreme_rows(params);
     while C::PASS.is_over_keys() && jobs.has_job(0) {
-        let tile_address = uniform(jobs.tile_address());
-        for head in 0..params.heads {
-            for block in jobs.job().blocks.iter() {
-                let (stage, tile) = (stages.acquire(), WorkTile::load(tile_address).0);
-                let (stats, first) = (Layout::<C>::block_stats(stage.address), block * C::Block::N as u32 + lane());
-                for skip in (0..C::Block::N as u32).step_by(32) {
-                    let row_stats =
-                        RowStats::of_streamed(&params.stats, &tile, tile.kv_head * params.heads + head, first, skip);
-                    stats.store::<C::Block>(arch::opaque(lane()), skip, row_stats);
-                }
-                // Each lane publishes its own stores. racecheck cannot see a warp barrier that ptxas has dropped.
-                stage.publish();
+        let (tile_address, job) = (uniform(jobs.tile_address()), jobs.job());
+        let (direction, mut step) = (Direction::of::<C>(params, &job), (0, job.blocks.first()));
+        while step.1 as i32 >= job.blocks.last() as i32 {
+            let (stage, tile) = (stages.acquire(), WorkTile::load(tile_address).0);
+            let (head, first) =
+                (tile.kv_head * params.heads + step.0, direction.block::<C>(step.1) * C::Block::N as u32);
+            let stats = BlockStats(arch::opaque(Layout::<C>::block_stats(stage.address).0));
+            let token = first + BlockStats::query_at(lane());
+            let address = RowStats::of_streamed(&params.stats, &tile, head, token);
+            // Two fields at a time, since the warp has few registers.
+            let load = |field: Field, skip: u32| {
+                let from = address + stats::BYTES * skip as u64 + 4 * field as u64;
+                arch::load_global_x2(from, token + skip < tile.sequence.keys).map(f32::from_bits)
+            };
+            let store =
+                |field, skip, number| stats.store::<C::Element, C::Block>(field, arch::opaque(lane()), skip, number);
+            for skip in (0..C::Block::N as u32).step_by(32) {
+                let [shift, delta] = load(Field::Shift, skip);
+                store(Field::Shift, skip, shift);
+                store(Field::Delta, skip, delta);
             }
+            if has_extreme_rows {
+                for skip in (0..C::Block::N as u32).step_by(32) {
+                    store(Field::Base, skip, load(Field::Base, skip)[0]);
+                }
+            }
+            // Each lane publishes its own stores. racecheck cannot see a warp barrier that ptxas has dropped.
+            stage.publish();
+            step = job.blocks.after_in_heads(step, params.heads);
         }
         jobs.advance();
     }
@@ -105,7 +126,8 @@ pub unsafe fn stationary<C: Config>(params: &Params, address: u64) {
     // The first tile is wanted at once, and would only queue behind its own prefetch.
     let mut is_ahead = false;
     while jobs.has_job(0) {
-        let Job { tile, blocks } = jobs.job();
+        let job = jobs.job();
+        let (tile, first) = (job.tile, Direction::of::<C>(params, &job).block::<C>(job.blocks.first()));
         let corner = |group: u32| [tile.head, tile.sequence.first_query + tile.token + 64 * group, tile.sequence.batch];
         if !C::PASS.is_over_keys() {
             arch::prefetch(tile.query_address(&params.stats, tile.query(4 * lane())));
@@ -113,8 +135,7 @@ pub unsafe fn stationary<C: Config>(params: &Params, address: u64) {
         if is_ahead && arch::elect_one() {
             for i in 0..Stationary::<C>::PANELS {
                 let (tensor, panel) = Stationary::<C>::owner(i);
-                let (map, at) =
-                    locate(address, 2 + tensor, panel, streamed_corner::<C>(params, &tile, 0, blocks.first()));
+                let (map, at) = locate(address, 2 + tensor, panel, streamed_corner::<C>(params, &tile, 0, first));
                 arch::tma_prefetch(map, at);
                 for group in 0..if i < Stationary::<C>::STATIONARY_PANELS { GROUPS } else { 0 } {
                     let (map, at) = locate(address, tensor, panel, corner(group));

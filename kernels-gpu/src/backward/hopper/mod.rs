@@ -1,13 +1,17 @@
-//! A pass for Hopper: a persistent CTA, in which one warpgroup loads and two consumers each take 64 rows.
+//! A pass for Hopper: a persistent CTA, in which one warpgroup loads and two consumers each take 64 rows. If
+//! the pass adds to dQ, a further warpgroup sends the consumers' shares of that to global memory.
 
 mod consumer;
+mod dq_share;
 mod layout;
 mod load;
+mod order;
+mod reduce;
 
-use super::{Config, Params, split};
+use super::{Config, Params, split, step::is_idle};
 use crate::arch;
 use crate::kernel::Family;
-use crate::schedule::queue;
+use crate::schedule::{TileScheduler, queue};
 use crate::tile::{Extent, Warpgroup, warp};
 use layout::Layout;
 
@@ -17,7 +21,7 @@ const GROUPS: u32 = 2;
 
 /// The threads of a CTA.
 pub(crate) const fn threads<C: Config>() -> u32 {
-    Warpgroup::THREADS + 32 * C::PASS.warps
+    Warpgroup::THREADS + 32 * C::PASS.warps + if C::PASS.adds_dq() { 32 * reduce::REDUCERS } else { 0 }
 }
 
 /// The shared memory of a CTA.
@@ -32,6 +36,9 @@ pub(crate) const fn shared_bytes<C: Config>() -> u32 {
 /// describes valid tensors and row statistics, and its schedule and maps were made for this pass.
 #[inline]
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
+    if is_idle::<C>(params) {
+        return;
+    }
     let warp = warp();
     Layout::<C>::init();
     arch::sync_threads();
@@ -43,16 +50,20 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
         } else {
             arch::release_registers::<24>()
         }
+        let scheduler = if C::PASS.adds_dq() { TileScheduler::in_order() } else { TileScheduler::new() };
         match warp {
             0 => load::streamed::<C>(params, address),
             1 => load::stationary::<C>(params, address),
             2 => load::stats::<C>(params),
-            _ => queue::run_scheduler(&params.schedule, Layout::<C>::jobs(), |tile| {
+            _ => queue::run_scheduler(scheduler, &params.schedule, Layout::<C>::jobs(), |tile| {
                 split::job(params, C::PASS.is_over_keys(), C::Block::N as u32, tile)
             }),
         }
+    } else if C::PASS.adds_dq() && warp >= 4 + C::PASS.warps {
+        arch::release_registers::<24>();
+        reduce::run::<C>(params, warp % reduce::REDUCERS);
     } else {
-        if is_wide {
+        if is_wide || C::PASS.adds_dq() {
             arch::claim_registers::<232>()
         } else {
             arch::claim_registers::<240>()

@@ -7,7 +7,7 @@
 mod non_finite;
 mod products;
 
-use super::{Wide, dropout_mask, epilogue::store_lse, output_scale, pack};
+use super::{Wide, epilogue::store_lse, output_scale, pack, with_dropout};
 use crate::arch;
 use crate::config::{Config, MaxPolicy};
 use crate::mask::Mask;
@@ -85,7 +85,8 @@ unsafe fn attend<C: Config>(params: &Forward, rows: &Rows, mask: &Mask, first_co
         let mut scores = products::dot_products::<C>(params, rows, lane, start);
         score_mod.apply::<_, true>(&mut scores, mask.rows, start);
         mask.apply(&mut scores, start, f32::NEG_INFINITY);
-        let p = softmax.update::<Wide<C>, _>(scores, score_mod, dropout_mask::<C, Keys>(params, mask.rows, block));
+        let (p, factors) = softmax.update::<Wide<C>, _>(scores, score_mod);
+        let p = (with_dropout::<C, _, _>(params, mask.rows, block, p), factors);
         let values = LoadedValues::load::<C::Element>(params, rows, lane, start, first_column);
         mask.add_product(&mut output, p, &values, start, (true, 0));
         block += 1;

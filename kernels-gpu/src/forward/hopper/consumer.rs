@@ -8,7 +8,7 @@ use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use crate::arch;
 use crate::config::{Config, RowSum};
 use crate::forward::fallback::{Suspects, fallback};
-use crate::forward::{dropout_mask, epilogue::epilogue, output_rows, to_scores};
+use crate::forward::{epilogue::epilogue, output_rows, to_scores, with_dropout};
 use crate::mask::{KeyBlocks, Mask};
 use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
@@ -147,7 +147,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         }
         to_scores::<C>(&mut scores, block, &mask, &task.score_mod);
         softmax.start(&mut scores, mask.exists);
-        let p = softmax.probabilities(scores, dropout_mask::<C, C::Keys>(self.params, mask.rows, block));
+        let p = softmax.probabilities(scores);
         let has_few_keys = tile.sequence.keys <= block * C::Keys::N as u32 + FEW_KEYS;
         let speculation = Speculation::until(if has_few_keys {
             block as i32
@@ -155,7 +155,8 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             task.next_required_check(&softmax, &mask, block)
         });
 
-        let mut progress = Progress { p: softmax.accept(p), softmax, speculation, output: Output::zero() };
+        let p = with_dropout::<C, _, _>(self.params, mask.rows, block, softmax.accept(p));
+        let mut progress = Progress { p, softmax, speculation, output: Output::zero() };
         while !blocks.is_last(block) {
             // Otherwise LLVM keeps several counters, each with a bound of its own.
             block = arch::opaque(blocks.after(block));
@@ -183,8 +184,6 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         }
         let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block);
         let may_fall = C::IS_FP8 && SecondLevel::<C>::is_due(block);
-        let params = self.params;
-        let dropout = || dropout_mask::<C, C::Keys>(params, mask.rows, block);
         let mut rescale = Rescale::NONE;
         let start_softmax = || {
             if is_checked {
@@ -192,7 +191,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 to_scores::<C>(&mut scores, block, &task.mask(), score_mod);
                 rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
             }
-            softmax.start_probabilities(scores, dropout())
+            softmax.start_probabilities(scores)
         };
         let (started, mut output) = finish_values(output, &mut self.v, self.params.zero, start_softmax);
 
@@ -201,7 +200,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             cold_path();
             if !is_checked && (!may_fall || arch::vote_any(Speculation::fails(&p))) {
                 rescale = softmax.update_max(&mut scores, mask.exists, false);
-                p = softmax.probabilities(scores, dropout());
+                p = softmax.probabilities(scores);
             }
             output.rescale(rescale);
             // What was worked out from the block before the exponentials would hold registers through them.
@@ -216,7 +215,8 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 speculation.plan::<C>(block, has_risen, task.next_required_check(&softmax, mask, block));
             }
         }
-        Progress { p: softmax.accept(p), softmax, speculation, output }
+        let p = with_dropout::<C, _, _>(self.params, mask.rows, block, softmax.accept(p));
+        Progress { p, softmax, speculation, output }
     }
 
     /// Flushes the output to the second level if a block starts an interval.

@@ -14,6 +14,7 @@ use crate::arch;
 use crate::config::Config;
 use crate::kernel::Family;
 use crate::params::Forward;
+use crate::schedule::TileScheduler;
 use crate::schedule::queue;
 use crate::tile::{Warpgroup, warp};
 
@@ -52,7 +53,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
             2 => load::queries(params, address, &layout),
-            _ => queue::run_scheduler(&params.schedule, layout.jobs(), |tile| {
+            _ => queue::run_scheduler(TileScheduler::new(), &params.schedule, layout.jobs(), |tile| {
                 let blocks = params.window.blocks(&tile, params.schedule.tile_tokens, C::VARIANT.keys as u32);
                 Some((queue::Job { tile, blocks }, 0))
             }),

@@ -75,6 +75,10 @@ impl<T: Element> Training<T> {
         self.workspace.view.span_bytes() as usize
     }
 
+    pub fn kernels(&self) -> Result<Vec<&'static str>> {
+        Ok(self.call.device.engine().plan_backward(&self.backward()?)?.kernels().collect())
+    }
+
     /// Gives the pass less workspace than its plan asks for.
     pub fn limit_workspace(&mut self, bytes: usize) -> Result<()> {
         self.workspace = Placed::flat(&self.call.device, bytes / size_of::<f32>())?;

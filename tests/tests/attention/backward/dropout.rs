@@ -111,7 +111,7 @@ fn redone_rows(device: &Device, config: Config) -> Result<()> {
     let call = Call::<bf16>::new(
         device,
         config,
-        &Case { values, overrides, dropout: Some(0.3), heads: 2, ..narrow(70, 150) },
+        &Case { values, overrides, dropout: Some(0.3), heads: 2, head_dim: 72, ..narrow(70, 150) },
     )?;
     call.run()?;
     let redone = call.redone_rows()?;

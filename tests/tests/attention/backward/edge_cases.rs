@@ -64,7 +64,7 @@ pub fn crowded(device: &Device) -> Case {
 }
 
 /// The key lies in every column modulo 8. There are too many queries for the decoding kernel, whose LSE is exact.
-fn dominant_key() -> Vec<Case> {
+pub fn dominant_key() -> Vec<Case> {
     let case = |column: usize, margin| Case {
         dtype: if column.is_multiple_of(2) { DType::Bf16 } else { DType::F16 },
         head_dim: if column < 2 { 128 } else { 64 },
@@ -75,7 +75,7 @@ fn dominant_key() -> Vec<Case> {
 }
 
 /// A padded score of 0 would have the probability `exp(120)`.
-fn logits_near_minus_120() -> Vec<Case> {
+pub fn logits_near_minus_120() -> Vec<Case> {
     let case = Case { values: Values::Shifted { by: -120.0 }, ..Case::new(67, 75) };
     let mut cases = common_kinds(case);
     cases.push(Case { head_dim: 256, ..case });
@@ -132,13 +132,13 @@ pub fn extreme_logits() -> Vec<Case> {
     cases
 }
 
-fn unusual_scales() -> Vec<Case> {
+pub fn unusual_scales() -> Vec<Case> {
     let case = Case { values: Values::Normal { qk: 0.5, v: 1.0 }, causal: true, ..narrow(70, 65) };
     [0.0, -0.0, -0.3, 1e-30, 1e-42, 10.0].map(|scale| Case { scale: Some(scale), ..case }).into()
 }
 
 /// Whole tiles of queries see no key.
-fn more_queries_than_keys() -> Vec<Case> {
+pub fn more_queries_than_keys() -> Vec<Case> {
     let cases = [narrow(76, 1), Case { batch: 2, ..narrow(300, 33) }, Case::new(146, 1), Case::new(257, 128)];
     cases.map(|case| Case { causal: true, ..case }).into()
 }
@@ -149,7 +149,7 @@ fn with_layout(mut case: Case, operand: usize, layout: Layout) -> Case {
     case
 }
 
-fn zero_strides() -> Vec<Case> {
+pub fn zero_strides() -> Vec<Case> {
     let case = Case { batch: 2, heads: 2, kv_heads: 2, ..narrow(20, 30) };
     let cases = |axis| [axis, 7].map(|operand| with_layout(case, operand, Layout::Repeated(axis)));
     (0..3).flat_map(cases).chain(both_masks(with_layout(case, 7, Layout::OneVector))).collect()

@@ -26,7 +26,7 @@ pub fn add(suite: &mut Suite, config: Config) {
 }
 
 /// Every pass skips whole blocks on either side, and some keys are seen by no query.
-fn windows() -> Vec<Case> {
+pub fn windows() -> Vec<Case> {
     let windows = [(Some(0), Some(0)), (Some(127), Some(1)), (Some(30), None), (None, Some(130))];
     let mut cases: Vec<_> = windows.map(|window| Case { window, ..narrow(270, 400) }).into();
     cases.extend(both_masks(Case { window: (Some(40), Some(70)), ..Case::new(330, 140) }));
@@ -49,7 +49,7 @@ fn dlse() -> Vec<Case> {
 }
 
 /// Each multiple of 8 as each dim. NaNs follow each vector.
-fn every_dim() -> Vec<Case> {
+pub fn every_dim() -> Vec<Case> {
     let case = Case { layouts: [Layout::Padded; 4], gradient_layouts: [Layout::Padded; 4], ..Case::new(9, 20) };
     let dims = (8..=256).step_by(8).map(|dim| (dim, (dim - 1) / 64 * 128 + 72 - dim));
     let dims = dims.chain([(8, 256), (256, 8), (192, 128), (64, 128)]);

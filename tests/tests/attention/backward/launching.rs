@@ -1,6 +1,6 @@
 //! What a backward pass promises its caller about streams, graphs and memory.
 
-use super::{call::Training, edge_cases::crowded};
+use super::{call::Training, edge_cases::crowded, methods::by};
 use crate::{
     case::Case,
     check::Launch,
@@ -8,7 +8,7 @@ use crate::{
 };
 use anyhow::{Context, Result, ensure};
 use ferroflash::{
-    Attention, Device, Options, Tensor, Upstream,
+    Attention, Device, DqMethod, Options, Tensor, Upstream,
     half::bf16,
     random,
     reference::{self, Array, Reference, Row},
@@ -26,8 +26,18 @@ pub fn add(suite: &mut Suite, config: Config) {
         waits_for_the_stream(&training, training.dout.0.view)
     });
     suite.add_gpu_alone("backward::replays_in_a_graph", move |device| replays_with_other_masks(device, config));
+    suite.add_gpu_alone("backward::each_method_replays_in_a_graph", move |device| {
+        [DqMethod::OrderedAdds, DqMethod::StoredDs].into_iter().try_for_each(|method| {
+            let case = by(method, Case { heads: 4, kv_heads: 2, head_dim: 16, causal: true, ..Case::new(400, 400) });
+            replays_in_a_graph(Training::<bf16>::new(device, config, &case)?, |training, replay| {
+                training.call.reseed(replay as u64)?;
+                training.reset()
+            })
+        })
+    });
     if !is_light() {
         suite.add_gpu("backward::128k_tokens", move |device| long_sequence(device, config));
+        suite.add_gpu("backward::one_million_tokens", move |device| one_million_tokens(device, config));
     }
 }
 
@@ -64,4 +74,21 @@ fn long_sequence(device: &Device, config: Config) -> Result<()> {
     let comparison = expected.compare(array(&dq)?, array(&dk)?, array(&dv)?, None)?;
     ensure!(comparison.passed(), "{comparison}");
     [&dq, &dk, &dv].iter().all(|all| all.iter().all(|x| x.is_finite())).then_some(()).context("a row is not finite")
+}
+
+/// No reference is fast enough for dK and dV here. But P sums to 1 in each row, so dV sums to what dO does.
+fn one_million_tokens(device: &Device, config: Config) -> Result<()> {
+    const SHAPE: [usize; 4] = [1, 1 << 20, 1, 16];
+    let values = [0, 1, 2].map(|seed| random::normal::<bf16>(SHAPE.iter().product(), seed));
+    let [q, k, v] = values.each_ref().map(|values| Tensor::from_slice(device, &SHAPE, values));
+    let (q, k, v, dout) = (q?, k?, v?, Tensor::from_slice(device, &SHAPE, &vec![bf16::ONE; values[0].len()])?);
+    let call = Attention::new(&q, &k, &v).options(Options::new().causal(true).arch(config.arch));
+    let gradients = device.backward(&call, &Upstream::new(&device.forward(&call)?, &dout))?;
+    let mean = |tensor: &Tensor| -> Result<f64> {
+        Ok(tensor.to_vec::<bf16>()?.iter().map(|x| x.to_f64()).sum::<f64>() / values[0].len() as f64)
+    };
+    let [dq, dk, dv] = [mean(&gradients.dq)?, mean(&gradients.dk)?, mean(&gradients.dv)?];
+    // The rows of dS sum to 0, and so does dK.
+    ensure!(dq.is_finite() && dk.abs() < 1e-4 && (dv - 1.0).abs() < 4e-3, "the means are {dq}, {dk} and {dv}");
+    Ok(())
 }

@@ -8,6 +8,7 @@ mod judge;
 mod kernels;
 mod launching;
 mod long_sums;
+mod methods;
 mod packed;
 mod partial;
 mod rounded_output;
@@ -32,6 +33,7 @@ pub fn add(suite: &mut Suite, config: Config) {
             rounded_output::add,
             long_sums::add,
             splits::add,
+            methods::add,
             sweeps::add,
         ] {
             add(suite, config);

@@ -6,11 +6,12 @@ use crate::case::{Case, Layout};
 use crate::check::{Launch, each};
 use crate::long_sums::long;
 use anyhow::{Result, ensure};
-use ferroflash::{DType, Device, Overrides, half::bf16};
+use ferroflash::{DType, Device, DqMethod, Overrides, half::bf16};
 use ferroflash_tests::{Config, Suite};
 
+/// With a pass over queries, the only method that splits lengths too.
 pub fn split(case: Case, parts: [u32; 2]) -> Case {
-    Case { overrides: Overrides { parts: Some(parts), ..case.overrides }, ..case }
+    Case { overrides: Overrides { parts: Some(parts), dq: Some(DqMethod::OwnPass), ..case.overrides }, ..case }
 }
 
 pub fn add(suite: &mut Suite, config: Config) {

@@ -33,7 +33,10 @@ pub fn decode(args: &BenchArgs, device: &Device, json: bool) -> Result<Report> {
     types.dedup();
     let cases = cases::cases(device.is_emulator(), &types, seed)?;
     let contenders = |case: &Case| -> Result<Vec<_>> {
-        let options = args.arch.iter().map(|&arch| case.options.arch(arch).splits(args.split.splits));
+        let options = args
+            .arch
+            .iter()
+            .map(|&arch| case.options.arch(arch).splits(args.split.splits).sm_margin(args.split.sm_margin));
         options.map(|options| Ok((options, case.shape.plan(device, LAYOUT, options)?))).collect()
     };
     let contenders = cases.iter().map(contenders).collect::<Result<Vec<_>>>()?;
