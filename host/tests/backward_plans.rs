@@ -34,16 +34,16 @@ const LLAMA_70B_ON_8_GPUS: Shape = ([1, 8192, 8192], [8, 1], [128, 128], true);
 fn models_fill_the_gpu_without_padding() {
     let table: [(&str, Shape, Launches); 11] = [
         ("BERT", ([256, 128, 128], [12, 12], [64, 64], false), &[("d64_dq", 132, WHOLE), ("d64_dkv", 132, WHOLE)]),
-        ("SigLIP", ([32, 729, 729], [16, 16], [72, 72], false), &[("d96_dq", 132, WHOLE), ("d96_dkv", 132, WHOLE)]),
+        ("SigLIP", ([32, 729, 729], [16, 16], [72, 72], false), &[("d96_dqkv", 132, WHOLE)]),
         ("SDXL", ([8, 4096, 77], [10, 10], [64, 64], false), &[("d64_dq", 132, WHOLE), ("d64_dkv", 80, WHOLE)]),
-        ("Flux", FLUX, &[("d128_dq", 132, WHOLE), ("d128_dkv", 132, WHOLE)]),
+        ("Flux", FLUX, &[("d128_dqkv", 132, WHOLE)]),
         (
             "Llama 8B",
             ([4, 2048, 2048], [32, 8], [128, 128], true),
             &[("d128_dq", 132, WHOLE), ("d128_dkv", 132, WHOLE)],
         ),
-        ("Llama 70B", LLAMA_70B_ON_8_GPUS, &[("d128_dq", 132, WHOLE), ("d128_dkv", 132, [8, 1])]),
-        ("Qwen 7B", ([2, 4096, 4096], [28, 4], [128, 128], true), &[("d128_dq", 132, WHOLE), ("d128_dkv", 132, WHOLE)]),
+        ("Llama 70B", LLAMA_70B_ON_8_GPUS, &[("d128_dqkv", 132, [8, 1])]),
+        ("Qwen 7B", ([2, 4096, 4096], [28, 4], [128, 128], true), &[("d128_dqkv", 132, WHOLE)]),
         ("a prompt", ([1, 512, 512], [32, 8], [128, 128], true), &[("d128_dq", 128, WHOLE), ("d128_dkv", 128, [4, 1])]),
         (
             "a chunk",
@@ -53,12 +53,12 @@ fn models_fill_the_gpu_without_padding() {
         (
             "Gemma 3 1B",
             ([2, 8192, 8192], [4, 1], [256, 256], true),
-            &[("d256_dq", 132, WHOLE), ("d256_dk", 132, [4, 1]), ("d256_dv", 132, [4, 1])],
+            &[("d256_dk", 132, [4, 1]), ("d256_dv", 132, [4, 1]), ("d256_dq_from_ds", 512, WHOLE)],
         ),
         (
             "DeepSeek",
             ([1, 4096, 4096], [32, 32], [192, 128], true),
-            &[("d192_128_dq", 132, WHOLE), ("d192_128_dk", 132, WHOLE), ("d192_128_dv", 132, WHOLE)],
+            &[("d192_128_dk", 132, WHOLE), ("d192_128_dv", 132, WHOLE), ("d192_dq_from_ds", 1024, WHOLE)],
         ),
     ];
     let wrong = table.into_iter().filter_map(|(model, shape, expected)| {
@@ -117,4 +117,20 @@ fn a_margin_leaves_multiprocessors_free() {
     let persistent: Vec<_> =
         launches.filter(|(name, ..)| !name.ends_with("from_ds")).map(|(_, ctas, _)| ctas).collect();
     assert_eq!(persistent.iter().max(), Some(&120));
+}
+
+#[test]
+fn a_packed_batch_is_split_by_its_heads_alone() {
+    let view = |dtype, shape: &[usize]| View::contiguous(0x1000, dtype, shape).unwrap();
+    for (heads, kv_heads, parts) in [(8, 1, 4), (7, 1, 7), (2, 1, 2), (71, 1, 1), (16, 2, 2), (2, 2, 1), (32, 4, 1)] {
+        for (tokens, sequences) in [(200, 1), (8192, 5), (1 << 20, 300)] {
+            let [q, k] = [heads, kv_heads].map(|heads| view(DType::Bf16, &[tokens, heads, 128]));
+            let offsets = view(DType::I32, &[sequences + 1]);
+            let forward = Forward::new(q, k, k, q).lse(view(DType::F32, &[heads, tokens])).packed(offsets, offsets);
+            let plan =
+                Engine::from(Emulator::new().limits(Limits::H100)).plan_backward(&Backward::new(forward, q, q, k, k));
+            let found: Vec<_> = plan.unwrap().launches().map(|(.., parts)| parts).collect();
+            assert_eq!(found, [WHOLE, [parts, 1]], "{heads} over {kv_heads} heads, {tokens} tokens");
+        }
+    }
 }

@@ -100,6 +100,7 @@ fn the_workspace_is_linear_in_the_length() {
     for length in [0, 1 << 10, 128 << 10, 1 << 20] {
         let shape = [2, length, 4, 128];
         let plan = Engine::emulator().plan_backward(&backward(forward(shape), shape)).unwrap();
-        assert_eq!(plan.workspace_bytes(), 16 + 16 * 2 * 4 * length);
+        // Each row has its statistics, its dQ in f32, and a share of the counters.
+        assert!(plan.workspace_bytes() <= 256 + (16 + 4 * 128 + 1) * 2 * 4 * length, "{length}");
     }
 }

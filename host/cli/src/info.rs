@@ -72,12 +72,18 @@ fn kernels(device: &Device) -> Vec<Entry<(Plan, bool)>> {
 }
 
 fn backward_kernels(device: &Device) -> Vec<Entry<Arch>> {
+    // Batch invariance takes a pass over queries, and a softcap the passes with options.
+    let with_softcap = |options: Options| [options, options.softcap(1.0)];
+    let configs = ARCHS.map(|arch| [false, true].map(|is_on| Options::new().arch(arch).batch_invariant(is_on)));
     let mut entries = Vec::new();
     for (dim, types) in dims_and_types() {
-        let shape = Shape { backward: true, ..Shape::dense(types, [[1, 1024, 16, dim]; 3]) };
-        let plan = |arch| shape.backward_plan(device, Layout::Bshd, Options::new().arch(arch)).ok()?;
-        for plan in ARCHS.into_iter().filter_map(plan) {
-            plan.kernels().for_each(|name| Entry::add(&mut entries, name, plan.arch(), (dim, types)));
+        for value_dim in [dim, dim.min(128)] {
+            let shape =
+                Shape { backward: true, ..Shape::dense(types, [dim, dim, value_dim].map(|dim| [4, 4096, 16, dim])) };
+            let plan = |options| shape.backward_plan(device, Layout::Bshd, options).ok()?;
+            for plan in configs.into_iter().flatten().flat_map(with_softcap).filter_map(plan) {
+                plan.kernels().for_each(|name| Entry::add(&mut entries, name, plan.arch(), (dim, types)));
+            }
         }
     }
     entries

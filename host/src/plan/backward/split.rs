@@ -7,7 +7,7 @@ use crate::problem::Problem;
 const TILE_ROWS: u64 = 200;
 const PARTIAL_ROWS: u64 = 320;
 pub(super) const LAUNCH_ROWS: u64 = 200;
-/// The parts of all tiles are at most so many for each multiprocessor, which bounds the workspace.
+/// In a dense batch, the parts of all tiles are at most so many for each multiprocessor, which bounds the workspace.
 const MOST_PARTS: u64 = 8;
 
 /// The parts along the streamed heads and along the streamed length.
@@ -52,8 +52,11 @@ pub(super) fn choose(problem: &Problem, load: &Load, most_lengths: u32) -> Parts
         let divisor = (1..=heads.min(load.heads)).rfind(|parts| load.heads.is_multiple_of(*parts));
         return [divisor.unwrap_or(1), lengths.clamp(1, most_lengths)];
     }
+    if problem.offsets.is_some() {
+        return [by_heads_alone(load.heads, problem.sizes.kv_heads), 1];
+    }
     let longest = load.longest * u64::from(load.heads);
-    if problem.offsets.is_some() || problem.options.batch_invariant || longest <= PARTIAL_ROWS + LAUNCH_ROWS {
+    if problem.options.batch_invariant || longest <= PARTIAL_ROWS + LAUNCH_ROWS {
         return WHOLE;
     }
     let most = (MOST_PARTS * load.multiprocessors / load.tiles) as u32;
@@ -62,6 +65,13 @@ pub(super) fn choose(problem: &Problem, load: &Load, most_lengths: u32) -> Parts
     // The model is rough, so a small gain is not worth the workspace.
     let best = by_heads.chain(by_length).min_by_key(|&parts| load.time(parts));
     best.filter(|&parts| 10 * load.time(parts) < 9 * load.time(WHOLE)).unwrap_or(WHOLE)
+}
+
+/// The parts of a tile that streams so many `heads`. Four heads of keys, whole or in parts, fill a large GPU from about
+/// 8k tokens on.
+fn by_heads_alone(heads: u32, kv_heads: usize) -> u32 {
+    let wanted = (4 / kv_heads.max(1) as u32).clamp(1, heads);
+    (wanted..=2 * wanted).find(|&parts| heads.is_multiple_of(parts)).unwrap_or(1)
 }
 
 impl Load {
