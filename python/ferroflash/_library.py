@@ -55,8 +55,8 @@ class Operator:
         torch.library.register_fake(self.overload, lambda *given: fake(*self.split(given)), lib=LIBRARY)
 
     def __call__(self, tensors: Tensors, settings: Settings, *scalars: object) -> Any:
-        inputs = [tensors.get(name) for name in self.inputs]
-        return self.overload(*inputs, *settings[:-1], *scalars, sm_margin=settings.sm_margin)
+        *others, margin = settings  # PyTorch 2.7's compiler cannot slice a named tuple.
+        return self.overload(*[tensors.get(name) for name in self.inputs], *others, *scalars, sm_margin=margin)
 
     def split(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         """The inverse of a call. The dispatcher leaves out last arguments that have their default."""

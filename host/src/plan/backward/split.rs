@@ -85,7 +85,9 @@ impl Load {
         let overhead = if parts == 1 { TILE_ROWS } else { TILE_ROWS + PARTIAL_ROWS };
         let [longest, mean] = [self.longest, self.mean].map(|rows| rows * u64::from(self.heads) / parts + overhead);
         let slots = (self.multiprocessors * self.resident).max(1);
-        // Uneven tiles start with the longest, so little time is lost at the end.
-        if self.is_uneven { longest.max(count * mean / slots + longest / 8) } else { count.div_ceil(slots) * longest }
+        // Uneven tiles start with the longest, so little time is lost at the end. By then a CTA has its multiprocessor
+        // more and more to itself.
+        let last = longest * (self.resident + 1) / (2 * self.resident);
+        if self.is_uneven { last.max(count * mean / slots + last / 8) } else { count.div_ceil(slots) * longest }
     }
 }

@@ -120,6 +120,8 @@ pub fn extreme_logits() -> Vec<Case> {
         Case { values: large, causal: true, head_dim: 256, ..Case::new(70, 300) },
         Case { values: large, heads: 2, sinks: Some(&[1e9, 0.0]), dropout: Some(0.2), ..narrow(70, 300) },
         Case { values: large, ..narrow(2, 600) },
+        // Only the last rows of the second tile see that key.
+        Case { values: Values::Dominant { position: 230, margin: 100_000.0 }, causal: true, ..narrow(250, 250) },
     ];
     for by in [1157.0, 5000.0, -8000.0, 40_000.0, 100_000.0] {
         cases.push(Case { values: Values::Shifted { by }, ..narrow(70, 300) });
