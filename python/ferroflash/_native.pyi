@@ -23,9 +23,12 @@ class Engine:
     ) -> Engine: ...
     def forward(self, tensors: Tensors, report: _Report, settings: Settings, heads_first: bool) -> None: ...
     def backward(
-        self, tensors: Tensors, report: _Report, settings: Settings, heads_first: bool, partial: bool
-    ) -> None: ...
-    def frugal_backward(
-        self, tensors: Tensors, report: _Report, settings: Settings, heads_first: bool, partial: bool
+        self,
+        tensors: Tensors,
+        report: _Report,
+        settings: Settings,
+        heads_first: bool,
+        partial: bool,
+        least_workspace: bool,
     ) -> None: ...
     def cached(self, tensors: Tensors, report: _Report, settings: Settings, serving: Serving) -> None: ...

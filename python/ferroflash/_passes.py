@@ -49,15 +49,15 @@ def backward(tensors: Tensors, settings: Settings, partial: bool, layout: Layout
     tensors = tensors | gradients
     if 0 in tensors["dout"].stride():  # The gradient of a sum, which is too common for a second try.
         tensors["dout"] = tensors["dout"].contiguous()
-    call = tensors, (settings, layout.heads_first, partial), ("dq", "dk", "dv")
+    results = "dq", "dk", "dv"
     try:
-        _run(Engine.backward, *call)
+        _run(Engine.backward, tensors, (settings, layout.heads_first, partial, False), results)
     except torch.OutOfMemoryError:
         if torch.are_deterministic_algorithms_enabled():
             raise
         message = "Ferroflash has too little memory for its fastest backward pass; a slower one rounds differently"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-        _run(Engine.frugal_backward, *call)
+        _run(Engine.backward, tensors, (settings, layout.heads_first, partial, True), results)
     return gradients
 
 
@@ -75,7 +75,7 @@ def _with_results(
 def _run(
     method: Callable[..., None],
     tensors: Tensors,
-    arguments: tuple[Settings, Any] | tuple[Settings, Any, Any],
+    arguments: tuple[Settings, Any] | tuple[Settings, Any, Any] | tuple[Settings, Any, Any, Any],
     results: tuple[str, ...],
     changed: tuple[str, ...] = (),
 ) -> None:

@@ -59,21 +59,10 @@ impl Engine {
         settings: Settings,
         heads_first: bool,
         partial: bool,
+        least_workspace: bool,
     ) -> PyResult<()> {
         let call = self.reader.read(tensors, heads_first)?.backward(&settings)?.partial(partial);
-        self.launch(tensors.py(), &guarded(|| self.engine.prepare_backward(&call))?, report)
-    }
-
-    /// As `backward`, with the least workspace.
-    fn frugal_backward(
-        &self,
-        tensors: &Named,
-        report: Report,
-        settings: Settings,
-        heads_first: bool,
-        partial: bool,
-    ) -> PyResult<()> {
-        let call = self.reader.read(tensors, heads_first)?.backward(&settings)?.partial(partial).with_least_workspace();
+        let call = if least_workspace { call.with_least_workspace() } else { call };
         self.launch(tensors.py(), &guarded(|| self.engine.prepare_backward(&call))?, report)
     }
 

@@ -68,6 +68,13 @@ pub(super) fn regrouped(schedule: Schedule, pairs: u32, last: u32) -> Schedule {
     Schedule { group_pairs: pairs, last_group_pairs: schedule.pairs - before_last, ..schedule }
 }
 
+/// The same tiles in L2 groups of one KV head each, and a last one that evens out the end. Under a causal mask, two
+/// tiles for each of the CTAs that run `at_once` are as much work as the longest tile.
+pub(super) fn balanced(schedule: Schedule, is_uneven: bool, at_once: u32) -> Schedule {
+    let last = if is_uneven { (2 * at_once).div_ceil(schedule.pair_tiles.max(1)) } else { 1 };
+    regrouped(schedule, schedule.group.div_ceil(1 << schedule.pack_log2), last)
+}
+
 /// The problem with its queries and keys exchanged, as far as a schedule knows them.
 pub(super) fn transposed(problem: &Problem) -> Problem {
     let Sizes { seqlen_q, seqlen_k, kv_heads, .. } = problem.sizes;

@@ -37,9 +37,15 @@ impl Tiles {
         if is_dynamic && forward.kernel.family != Family::Sm90 {
             return Err(Error::unsupported("dealing tiles by", "a counter", "sm90"));
         }
-        let last_group_pairs = last_group_pairs(problem, &schedule, limits.multiprocessors * forward.kernel.min_blocks);
-        let (schedule, counts_redone) =
-            (Schedule { last_group_pairs, ..schedule }, problem.options.overrides.counts_redone);
+        let schedule = match problem.options.overrides.tail_heads {
+            Some(heads) => {
+                schedule::regrouped(schedule, schedule.group_pairs, heads.saturating_mul(schedule.group_pairs))
+            }
+            None => {
+                schedule::balanced(schedule, is_uneven(problem), limits.multiprocessors * forward.kernel.min_blocks)
+            }
+        };
+        let counts_redone = problem.options.overrides.counts_redone;
         let transposes = problem.sizes.dtype == DType::E4m3 && schedule.tiles() > 0;
         let transpose = transposes.then(|| Transpose::new(problem, forward.variant.keys)).transpose()?;
         Ok(Self { forward, grid: schedule.tiles().min(max_grid), schedule, is_dynamic, counts_redone, transpose })
@@ -106,14 +112,6 @@ fn pack_log2(problem: &Problem, rows: usize) -> u32 {
         return (problem.sizes.heads / problem.sizes.kv_heads).trailing_zeros().min(LARGEST_PACK_LOG2);
     }
     (0..=LARGEST_PACK_LOG2).min_by_key(|&pack_log2| schedule::count_tiles(problem, rows, pack_log2)).unwrap_or(0)
-}
-
-/// Under a causal mask, two tiles for each of the CTAs that run `at_once` are as much work as the longest tile.
-pub(super) fn last_group_pairs(problem: &Problem, schedule: &Schedule, at_once: u32) -> u32 {
-    let packs = schedule.group.div_ceil(1 << schedule.pack_log2);
-    let balancing =
-        if is_uneven(problem) { (2 * at_once).div_ceil(packs.saturating_mul(schedule.pair_tiles).max(1)) } else { 1 };
-    problem.options.overrides.tail_heads.unwrap_or(balancing).max(1).saturating_mul(packs).min(schedule.pairs)
 }
 
 fn common_divisor(a: usize, b: usize) -> usize {

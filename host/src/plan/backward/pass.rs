@@ -83,11 +83,10 @@ impl Pass {
         Self { parts, schedule: self.balanced(schedule), ..self }
     }
 
-    /// Gives a schedule the L2 groups of one KV head each, and a last one that evens out its longest tiles.
+    /// [`schedule::balanced`], for as many CTAs as this pass runs at once.
     pub fn balanced(&self, schedule: Schedule) -> Schedule {
-        let slots = self.load.multiprocessors as u32 * self.kernel.kernel.min_blocks;
-        let last = if self.load.is_uneven { (2 * slots).div_ceil(schedule.pair_tiles.max(1)) } else { 1 };
-        schedule::regrouped(schedule, schedule.group, last)
+        let at_once = self.load.multiprocessors as u32 * self.kernel.kernel.min_blocks;
+        schedule::balanced(schedule, self.load.is_uneven, at_once)
     }
 
     pub fn grid(&self) -> u32 {
