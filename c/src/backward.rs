@@ -32,6 +32,8 @@ pub struct BackwardArgs {
     pub partial: Flag,
     /// 0.
     pub reserved: u32,
+    /// Written: the gradient of `bias` or `relative_bias`, in its shape and type. The batch must not be packed.
+    pub dbias: Tensor,
 }
 
 // SAFETY: it holds only numbers and pointers, and the 32-bit fields come in pairs.
@@ -53,6 +55,7 @@ unsafe fn call(args: *const BackwardArgs) -> Result<Backward> {
     Ok(Backward::new(forward, args.dout.required("dout")?, dq, dk, dv)
         .dlse(args.dlse.optional("dlse")?)
         .dsinks(args.dsinks.optional("dsinks")?)
+        .dbias(args.dbias.optional("dbias")?)
         .partial(flag("partial", args.partial)?))
 }
 

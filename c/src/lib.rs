@@ -6,6 +6,7 @@
 compile_error!("the C interface turns panics into statuses, which needs `panic = \"unwind\"`");
 
 pub mod backward;
+pub mod block_mask;
 pub mod choices;
 pub mod engine;
 pub mod forward;

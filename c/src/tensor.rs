@@ -19,6 +19,8 @@ pub const FERROFLASH_I32: Dtype = 4;
 pub const FERROFLASH_I64: Dtype = 5;
 /// FP8 with 3 fraction bits and no infinities: `__nv_fp8_e4m3`.
 pub const FERROFLASH_E4M3: Dtype = 6;
+/// One byte, which is true unless it is 0.
+pub const FERROFLASH_BOOL: Dtype = 7;
 
 /// Where a tensor's elements lie. It owns nothing, and never grows. One that is all zeros is absent.
 #[derive(Clone, Copy)]
@@ -37,6 +39,12 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// A contiguous one of up to four axes, with a null address.
+    pub(crate) fn unallocated(dtype: Dtype, extents: &[usize]) -> Self {
+        let shape = std::array::from_fn(|axis| extents.get(axis).map_or(0, |&extent| extent as i64));
+        Self { data: std::ptr::null_mut(), dtype, rank: extents.len() as u32, shape, has_strides: 0, strides: [0; 4] }
+    }
+
     pub(crate) fn optional(&self, name: &str) -> Result<Option<View>> {
         let Self { data, dtype, rank, shape, has_strides, strides } = *self;
         if data.is_null() && (dtype, rank, shape, has_strides, strides) == Default::default() {
@@ -49,6 +57,7 @@ impl Tensor {
             FERROFLASH_I32 => DType::I32,
             FERROFLASH_I64 => DType::I64,
             FERROFLASH_E4M3 => DType::E4m3,
+            FERROFLASH_BOOL => DType::Bool,
         )?;
         let rank = rank as usize;
         if !(1..=shape.len()).contains(&rank) {

@@ -48,6 +48,7 @@ void attend(const ferroflash_forward_args *args, Numbers n, Sequence s) {
         derivatives[j] = cap ? scale * (1 - pow(tanh(score / cap), 2)) : scale;
         if (cap) score = cap * tanh(score / cap);
         if (slopes) score -= slopes[head] * fabs((double)ahead);
+        if (n.bias) score += n.bias[(head * s.queries + i) * s.keys + j];
         sum += weights[j] = is_visible(args, ahead) ? exp(score) : 0;
       }
       n.lse[place] = log(sum);
@@ -60,7 +61,9 @@ void attend(const ferroflash_forward_args *args, Numbers n, Sequence s) {
       double common = dot(dout, out, value_dim) - (n.dlse ? n.dlse[place] : 0);
       if (sinks) n.dsinks[head] -= sink / sum * common;
       for (int j = 0, key = first; j < s.keys; j++, key += kv_heads) {
-        double dscore = weights[j] / sum * (dot(dout, n.v + key * value_dim, value_dim) - common) * derivatives[j];
+        double dscore = weights[j] / sum * (dot(dout, n.v + key * value_dim, value_dim) - common);
+        if (n.dbias) n.dbias[(head * s.queries + i) * s.keys + j] += dscore;
+        dscore *= derivatives[j];
         add(n.dq + row * dim, dscore, n.k + key * dim, dim);
         add(n.dk + key * dim, dscore, n.q + row * dim, dim);
         add(n.dv + key * value_dim, weights[j] / sum, dout, value_dim);

@@ -6,6 +6,9 @@
 typedef struct {
   const double *q, *k, *v, *dout, *dlse;
   double *out, *lse, *dq, *dk, *dv, *dsinks;
+  // Optional: what is added to the scores of every sequence, as (heads, queries, keys), and its gradient.
+  const double *bias;
+  double *dbias;
 } Numbers;
 
 // Where one sequence lies among the tokens of `Numbers`.

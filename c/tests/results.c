@@ -40,19 +40,19 @@ ferroflash_backward_args gradients_of(const ferroflash_forward_args *args) {
   };
 }
 
-static void attend_dense(const ferroflash_forward_args *args, Numbers numbers) {
+void attend_dense(const ferroflash_forward_args *args, Numbers numbers) {
   int queries = (int)args->q.shape[1], keys = (int)args->k.shape[1];
   for (int b = 0; b < args->q.shape[0]; b++) {
     attend(args, numbers, (Sequence){b * queries, queries, b * keys, keys, b * HEADS * queries, queries});
   }
 }
 
-static void expect_output(const ferroflash_forward_args *args, Numbers expected) {
+void expect_output(const ferroflash_forward_args *args, Numbers expected) {
   expect_close("out", args->out, expected.out, 4 * roundoff(args->out.dtype));
   expect_close("lse", args->lse, expected.lse, roundoff(args->out.dtype) + 2e-4);
 }
 
-static void expect_gradient(const char *name, ferroflash_tensor gradient, const double *expected) {
+void expect_gradient(const char *name, ferroflash_tensor gradient, const double *expected) {
   expect_close(name, gradient, expected, 6 * roundoff(gradient.dtype));
 }
 

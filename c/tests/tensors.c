@@ -11,6 +11,9 @@ static const struct {
 } FORMATS[] = {
     [FERROFLASH_F16] = {16, 10}, [FERROFLASH_BF16] = {16, 7}, [FERROFLASH_F32] = {32, 23},
     [FERROFLASH_I32] = {32, 0},  [FERROFLASH_I64] = {64, 0},  [FERROFLASH_E4M3] = {8, 3},
+#ifndef RELEASED_HEADER
+    [FERROFLASH_BOOL] = {8, 0},
+#endif
 };
 
 static size_t width(ferroflash_dtype dtype) { return FORMATS[dtype].bits / 8; }

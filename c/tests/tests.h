@@ -1,8 +1,16 @@
 // The list of tests, and the calls that they share.
 #pragma once
+#include "naive.h"
 #include <ferroflash.h>
 
+#ifdef RELEASED_HEADER
+#define EACH_LATER_TEST(X)
+#else
+#define EACH_LATER_TEST(X) X(masks_and_bias) X(relative_bias) X(checked_lists)
+#endif
+
 #define EACH_TEST(X)       \
+  EACH_LATER_TEST(X)       \
   X(causal_forward)        \
   X(altered_scores)        \
   X(packed_backward)       \
@@ -27,3 +35,8 @@ extern const char *skipped;
 // Calls with random inputs and blank outputs.
 ferroflash_forward_args dense(ferroflash_dtype dtype, int batch, int queries, int keys);
 ferroflash_backward_args gradients_of(const ferroflash_forward_args *args);
+
+// The naive results for every sequence of a dense batch, and the comparison with them.
+void attend_dense(const ferroflash_forward_args *args, Numbers numbers);
+void expect_output(const ferroflash_forward_args *args, Numbers expected);
+void expect_gradient(const char *name, ferroflash_tensor gradient, const double *expected);

@@ -16,7 +16,7 @@ pub struct Attention {
 pub enum Batch {
     Dense,
     Packed { seqlens_q: Tensor, seqlens_k: Tensor },
-    Paged { seqlens_q: Tensor, lengths: Tensor, block_table: Tensor },
+    Paged { seqlens_q: Tensor, lengths: Tensor, block_table: Tensor, key_ranges: Option<Tensor> },
 }
 
 /// candle writes a causal mask as a window that is open to the left and ends at the query.
@@ -55,7 +55,9 @@ impl Attention {
         match self.batch {
             Batch::Dense => call,
             Batch::Packed { .. } => call.packed(lists[0], lists[1]),
-            Batch::Paged { .. } => call.cache(Cache::new(lists[1]).packed(lists[0]).block_table(lists[2])),
+            Batch::Paged { ref key_ranges, .. } => call
+                .cache(Cache::new(lists[1]).packed(lists[0]).block_table(lists[2]))
+                .key_ranges(key_ranges.as_ref().map(|_| lists[3])),
         }
     }
 
@@ -63,8 +65,9 @@ impl Attention {
         let lists = match &self.batch {
             Batch::Dense => vec![],
             Batch::Packed { seqlens_q, seqlens_k } => vec![("seqlens_q", seqlens_q), ("seqlens_k", seqlens_k)],
-            Batch::Paged { seqlens_q, lengths, block_table } => {
-                vec![("seqlens_q", seqlens_q), ("seqlens_k", lengths), ("block_table", block_table)]
+            Batch::Paged { seqlens_q, lengths, block_table, key_ranges } => {
+                let lists = [("seqlens_q", seqlens_q), ("seqlens_k", lengths), ("block_table", block_table)];
+                lists.into_iter().chain(key_ranges.iter().map(|ranges| ("mm_prefix_ranges", ranges))).collect()
             }
         };
         lists.into_iter().chain(self.alibi_slopes.iter().map(|slopes| ("alibi_slopes", slopes)))

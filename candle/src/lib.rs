@@ -31,6 +31,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod dense;
+mod prefix;
 mod varlen;
 mod view;
 

@@ -3,6 +3,7 @@
 #![expect(clippy::too_many_arguments, reason = "the signatures are candle-flash-attn's")]
 
 use crate::attention::{Attention, Batch, window};
+use crate::prefix;
 use crate::view::invalid;
 use candle_core::{DType, Result, Tensor};
 
@@ -135,7 +136,8 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
 /// Attention of packed queries over a paged cache, in which `k` and `v` are (pages, `page_block_size`, heads, dim).
 ///
 /// `block_table` is a u32 or i32 (batch, most pages) that lists each sequence's pages, and pages may have any size. A
-/// small `max_seqlen_q` saves a launch. `mm_prefix_ranges` must be `None`.
+/// small `max_seqlen_q` saves a launch. `mm_prefix_ranges` is a contiguous i32 or u32 (batch, ranges, 2) of starts
+/// and ends: a query whose position lies in one of these ranges sees all of that range, whatever the window.
 pub fn flash_attn_varlen_paged_windowed(
     q: &Tensor,
     k: &Tensor,
@@ -154,9 +156,6 @@ pub fn flash_attn_varlen_paged_windowed(
 ) -> Result<Tensor> {
     // The kernels read each sequence's length, and need no bound.
     _ = max_seqlen_k;
-    if mm_prefix_ranges.is_some() {
-        return Err(invalid("mm_prefix_ranges", "given", "None, since no kernel lifts the mask over ranges"));
-    }
     if !matches!(*k.dims(), [_, page_size, _, _] if page_size == page_block_size) {
         let accepted = format_args!("the second of k's four extents, {:?}", k.dims());
         return Err(invalid("page_block_size", page_block_size, accepted));
@@ -166,8 +165,12 @@ pub fn flash_attn_varlen_paged_windowed(
         let (shape, accepted) = (seqlens_k.dims(), seqlens_q.dims());
         return Err(invalid("the shape of seqlens_k", format_args!("{shape:?}"), format_args!("{accepted:?}")));
     }
-    let batch = Batch::Paged { seqlens_q, lengths: lengths(&seqlens_k)?, block_table: block_table.clone() };
-    let options = window(window_size_left, window_size_right).scale(softmax_scale).softcap(softcap);
+    let (lengths, bounds) = (lengths(&seqlens_k)?, [window_size_left, window_size_right]);
+    let widened = |ranges| prefix::key_ranges(ranges, q.dims().first().map_or(0, |&n| n), [&seqlens_q, &lengths], bounds);
+    let key_ranges = mm_prefix_ranges.map(widened).transpose()?.flatten();
+    let options = if key_ranges.is_some() { window(None, None) } else { window(window_size_left, window_size_right) };
+    let options = options.scale(softmax_scale).softcap(softcap);
+    let batch = Batch::Paged { seqlens_q, lengths, block_table: block_table.clone(), key_ranges };
     Attention { batch, alibi_slopes: None, options: options.max_seqlen_q(max_seqlen_q) }.apply(q, k, v)
 }
 

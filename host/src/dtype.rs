@@ -12,7 +12,7 @@ pub enum DType {
     F16,
     /// bfloat16.
     Bf16,
-    /// IEEE single precision: the type of the LSE, slopes, sinks and descales, not of queries, keys or values.
+    /// IEEE single precision: the type of the LSE, slopes, sinks, descales and perhaps a bias, not of queries, keys or values.
     F32,
     /// The type of offsets, lengths and page numbers.
     I32,
@@ -20,13 +20,15 @@ pub enum DType {
     I64,
     /// FP8 with 3 fraction bits, up to 448 and without infinities: PyTorch's `float8_e4m3fn`. See [`fp8`](crate::fp8).
     E4m3,
+    /// The type of a boolean mask: one byte, which is true unless it is 0. Its [`Element`] is `u8`.
+    Bool,
 }
 
 impl DType {
     /// The size of one element.
     pub const fn bytes(self) -> usize {
         match self {
-            Self::E4m3 => 1,
+            Self::E4m3 | Self::Bool => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -40,7 +42,7 @@ impl DType {
             Self::F16 => 0.5f64.powi(11),
             Self::Bf16 => 0.5f64.powi(8),
             Self::F32 => 0.5f64.powi(24),
-            Self::I32 | Self::I64 => 0.0,
+            Self::I32 | Self::I64 | Self::Bool => 0.0,
         }
     }
 
@@ -54,6 +56,7 @@ impl DType {
             Self::F32 => f64::from(value as f32),
             Self::I32 => f64::from(value.round_ties_even() as i32),
             Self::I64 => value.round_ties_even(),
+            Self::Bool => f64::from(value != 0.0),
         }
     }
 
@@ -77,6 +80,7 @@ impl DType {
             Self::F32 => each::<f32>(bytes, into),
             Self::I32 => each::<i32>(bytes, into),
             Self::I64 => each::<i64>(bytes, into),
+            Self::Bool => each::<u8>(bytes, into),
         }
     }
 }
@@ -90,6 +94,7 @@ impl fmt::Display for DType {
             Self::F32 => "f32",
             Self::I32 => "i32",
             Self::I64 => "i64",
+            Self::Bool => "bool",
         })
     }
 }
@@ -140,6 +145,7 @@ element!(bf16, Bf16, bf16::from_f32, bf16::to_f32);
 element!(f32, F32, f32::from, f32::from);
 element!(i32, I32, |value: f32| value.round_ties_even() as i32, |value| value as f32);
 element!(i64, I64, |value: f32| value.round_ties_even() as i64, |value| value as f32);
+element!(u8, Bool, |value: f32| u8::from(value != 0.0), |value: u8| f32::from(value != 0));
 
 #[cfg(test)]
 mod tests {

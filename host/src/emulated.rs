@@ -1,6 +1,7 @@
 //! Launches on the CPU emulator.
 
 use crate::queue::Queue;
+use crate::raw::View;
 use crate::{Error, Limits, Result};
 use ferroflash_emulator::{Launch, Region, TensorMapSpec};
 use ferroflash_kernels::variants::Kernel;
@@ -52,6 +53,11 @@ impl fmt::Debug for Emulator {
 
 pub(crate) fn region(address: u64, bytes: u64, writable: bool) -> Region {
     Region { address, bytes, writable }
+}
+
+/// That of a view, and whether it is written.
+pub(crate) fn region_of((view, writable): (View, bool)) -> Region {
+    region(view.address(), view.span_bytes(), writable)
 }
 
 pub(crate) fn tensor_map(spec: &TensorMapSpec) -> Result<[u64; 16]> {

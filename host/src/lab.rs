@@ -4,7 +4,7 @@ use crate::raw::Workspace;
 use crate::{Arch, Attention, DType, Device, Overrides, Plan, Result, Tensor};
 use ferroflash_kernels::arch::Format;
 use ferroflash_kernels::variants::{self, ForwardKernel, Purpose, RowSum, Variant};
-pub use ferroflash_kernels::variants::{MaxPolicy, Role};
+pub use ferroflash_kernels::variants::{Masking, MaxPolicy, Role};
 
 /// A forward kernel of this build.
 #[derive(Clone, Copy, Debug)]
@@ -65,10 +65,20 @@ impl Kernel {
     /// Whether the two have the same tiles and ping-pong, so that their softmax is what sets them apart.
     pub fn has_tiles_of(self, other: Self) -> bool {
         let tiles = |kernel: Self| {
-            let Variant { head_dim, value_dim, keys, warps, fragments, holds_queries, drops, has_ping_pong, .. } =
-                kernel.variant();
+            let Variant {
+                head_dim,
+                value_dim,
+                keys,
+                warps,
+                fragments,
+                holds_queries,
+                drops,
+                masking,
+                has_ping_pong,
+                ..
+            } = kernel.variant();
             let sizes = ([head_dim, value_dim, keys, fragments], warps);
-            (kernel.arch(), kernel.dtype(), sizes, [holds_queries, drops, has_ping_pong])
+            (kernel.arch(), kernel.dtype(), sizes, masking, [holds_queries, drops, has_ping_pong])
         };
         tiles(self) == tiles(other)
     }
@@ -129,7 +139,8 @@ mod tests {
 
     #[test]
     fn the_ablation_sets_each_tensor_kernel_of_hopper_beside_a_vector_one() {
-        for tensor in kernels().filter(|kernel| (kernel.arch(), kernel.role()) == (Arch::Sm90, Role::Tensor)) {
+        let plain = kernels().filter(|kernel| !kernel.variant().masking.is_custom());
+        for tensor in plain.filter(|kernel| (kernel.arch(), kernel.role()) == (Arch::Sm90, Role::Tensor)) {
             let twins = kernels().filter(|kernel| kernel.role() == Role::Vector && kernel.has_tiles_of(tensor));
             assert_eq!(twins.count(), 1, "{}", tensor.name());
         }

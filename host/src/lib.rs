@@ -25,6 +25,7 @@
 
 #![warn(missing_docs)]
 
+mod block_mask;
 mod cache;
 mod cuda;
 mod dtype;
@@ -48,6 +49,7 @@ mod sizes;
 #[doc(hidden)]
 pub mod testing;
 
+pub use block_mask::BlockMask;
 pub use cache::{Cache, Rotary};
 #[doc(hidden)]
 pub use cuda::driver;

@@ -1,9 +1,12 @@
 //! What the planner is given: a checked call, and the device's limits.
 
 use crate::error::{Result, require};
+use crate::raw::masks::Masks;
 use crate::sizes::Sizes;
 use crate::{DType, Options};
+use ferroflash_kernels::backward::dbias::Target;
 use ferroflash_kernels::params::{Descale, Tensor};
+use ferroflash_kernels::variants::Masking;
 
 /// One of Q, K, V and the output. Strides count bytes, and the last axis is contiguous.
 ///
@@ -13,7 +16,7 @@ pub(crate) type Operand = Tensor;
 
 /// A forward pass whose arguments are consistent. The queries are `F16`, `Bf16` or `E4m3`, and both dims are
 /// multiples of 8, or in e4m3 of 16, up to 256.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {
     pub sizes: Sizes,
     /// Their splits are from 1 to 128.
@@ -45,6 +48,23 @@ pub(crate) struct Problem {
     pub sinks: u64,
     /// A probability above 0, and the address of the seed and the offset.
     pub dropout: Option<(f32, u64)>,
+    pub masks: Masks,
+}
+
+impl Problem {
+    /// What a kernel must be able to do for it.
+    pub fn masking(&self) -> Masking {
+        match self.masks {
+            Masks { bias: Some(_), .. } => Masking::Bias,
+            _ if self.has_custom_mask() => Masking::Custom,
+            _ => Masking::Window,
+        }
+    }
+
+    /// Whether the blocks that a tile visits may differ from those of the window.
+    pub fn has_custom_mask(&self) -> bool {
+        self.masks.ranges.is_some() || self.masks.map.is_some()
+    }
 }
 
 /// The addresses of a cache's lists, or 0 for those that it lacks.
@@ -77,7 +97,7 @@ pub(crate) struct Rotary {
 }
 
 /// What a backward pass has beyond its forward [`Problem`], whose output and LSE it reads.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Gradients {
     pub dout: Operand,
     /// Laid out as the LSE, or 0.
@@ -86,6 +106,7 @@ pub(crate) struct Gradients {
     pub inputs: [Operand; 3],
     /// The address of one f32 for each head, or 0.
     pub dsinks: u64,
+    pub dbias: Option<Target>,
     pub has_all_keys: bool,
 }
 

@@ -1,6 +1,7 @@
 //! The sizes on which a call's tensors agree.
 
 use crate::DType;
+use std::fmt;
 use std::ops::Deref;
 
 /// The sizes on which the inputs agree. In a packed batch the lengths count the tokens of all sequences.
@@ -61,5 +62,11 @@ impl<const N: usize> Deref for Shape<N> {
 
     fn deref(&self) -> &[usize] {
         &self.extents[usize::from(self.packed)..]
+    }
+}
+
+impl<const N: usize> fmt::Debug for Shape<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self[..].fmt(f)
     }
 }

@@ -38,11 +38,15 @@ fn only_a_refusal_allocates() {
     let training = dense.dropout(0.1, view(DType::I64, &[2])).options(Options::new().causal(true));
     let cache = Cache::new(view(DType::I32, &[2])).block_table(view(DType::I32, &[2, 4]));
     let serving = dense.cache(cache).append_to(pages, pages).rotary(Rotary::halves(angles, angles)).k_descale(per_head);
+    let (bias, mask) = (view(DType::F32, &[1, 4, 10, 10]), view(DType::Bool, &[2, 1, 1, 10]));
+    let masked = dense.key_ranges(view(DType::I32, &[1, 10, 2])).mask(mask).bias(bias);
 
     let (engine, before) = (Engine::emulator(), ALLOCATIONS.get());
     engine.plan(&training).unwrap();
     engine.plan(&serving).unwrap();
     engine.plan_backward(&Backward::new(training, x, x, x, x).dsinks(per_head)).unwrap();
+    engine.plan(&masked).unwrap();
+    engine.plan_backward(&Backward::new(masked, x, x, x, x).dbias(bias)).unwrap();
     assert_eq!(ALLOCATIONS.get(), before);
     engine.plan(&dense.sinks(x)).unwrap_err();
     assert!(ALLOCATIONS.get() > before);

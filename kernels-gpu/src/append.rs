@@ -5,7 +5,7 @@
 
 use crate::arch;
 use crate::divisor::divide;
-use crate::kernel::{Family, Kernel, Purpose};
+use crate::kernel::Kernel;
 use crate::schedule::Schedule;
 use crate::tensor::{Descale, Tensor};
 use crate::tile::{Bf16, E4m3, Element, F16};
@@ -49,18 +49,8 @@ pub struct Params {
     pub value_dim: u32,
 }
 
-macro_rules! append_kernel {
-    ($name:ident, $element:ty) => {
-        mod $name {
-            use super::*;
-
-            entry!($name(Params) = kernel::<$element>;
-                family: Family::Sm80, threads: THREADS, min_blocks: 4, shared_bytes: 0, purpose: Purpose::Product);
-        }
-    };
-}
-append_kernel!(append_f16, F16);
-append_kernel!(append_bf16, Bf16);
+small_kernel!(append_f16(Params) = kernel::<F16>; threads: THREADS, min_blocks: 4);
+small_kernel!(append_bf16(Params) = kernel::<Bf16>; threads: THREADS, min_blocks: 4);
 
 /// The kernel for f16, then the one for bf16.
 pub static KERNELS: [Kernel; 2] = [append_f16::KERNEL, append_bf16::KERNEL];

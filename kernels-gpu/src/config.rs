@@ -30,6 +30,27 @@ pub enum RowSum {
     Widened,
 }
 
+/// What a kernel can hide from a query, or add to its scores. Each kind serves the calls of those before it too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Masking {
+    /// A causal mask or a window.
+    Window,
+    /// Also a custom mask: key ranges, a block mask or a boolean one. Its tiles visit the blocks of a list.
+    Custom,
+    /// Also a bias.
+    Bias,
+}
+
+impl Masking {
+    pub const fn is_custom(self) -> bool {
+        !matches!(self, Self::Window)
+    }
+
+    pub const fn has_bias(self) -> bool {
+        matches!(self, Self::Bias)
+    }
+}
+
 /// The compile-time choices of a forward kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variant {
@@ -49,8 +70,9 @@ pub struct Variant {
     pub blocks: u32,
     /// Whether it has the registers for a paged cache.
     pub reads_pages: bool,
-    /// Whether it applies dropout.
+    /// Whether it applies dropout. One that takes custom masks also runs without.
     pub drops: bool,
+    pub masking: Masking,
 
     /// Hopper's stages for keys, and as many for values.
     pub stages: u32,
@@ -94,6 +116,10 @@ impl Variant {
         assert!(self.head_dim.is_multiple_of(32) && self.value_dim.is_multiple_of(32), "dims are multiples of 32");
         assert!(self.keys.is_multiple_of(if is_fp8 { 32 } else { 16 }), "a product takes 32 bytes of a row at a time");
         assert!(!self.drops || !is_fp8, "dropout takes 16 bits");
+        assert!(
+            !self.masking.is_custom() || !is_fp8 && !is_grouped && self.queries().is_power_of_two(),
+            "custom masks take 16 bits, a max for each row, and tiles that lists can count by a shift"
+        );
         assert!(!speculates || !sums_unrounded, "a speculative block's sum must wait until its P is accepted");
         assert!(self.early_fragments <= if speculates { self.keys / 8 } else { 0 }, "too many early fragments");
         assert!(self.tensor_scale <= 16 && self.tensor_rescale <= 16, "shares count sixteenths");
@@ -132,6 +158,8 @@ pub(crate) trait Config {
     const VARIANT: Variant;
     const IS_HOPPER: bool;
     const IS_FP8: bool = Self::Element::BYTES == 1;
+    const IS_CUSTOM: bool = Self::VARIANT.masking.is_custom();
+    const HAS_BIAS: bool = Self::VARIANT.masking.has_bias();
     type Element: Storage;
     type HeadDim: Extent;
     type ValueDim: Extent;

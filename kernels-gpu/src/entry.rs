@@ -89,3 +89,19 @@ macro_rules! entry {
         );
     };
 }
+
+/// Defines a module `name` with the `KERNEL` of a small kernel, which every GPU runs.
+macro_rules! small_kernel {
+    ($name:ident($params:ty) = $body:expr; threads: $threads:expr, min_blocks: $min_blocks:expr) => {
+        small_kernel!($name($params) = $body; threads: $threads, min_blocks: $min_blocks, shared_bytes: 0);
+    };
+    ($name:ident($params:ty) = $body:expr; threads: $threads:expr, min_blocks: $min_blocks:expr, shared_bytes: $shared_bytes:expr) => {
+        mod $name {
+            use super::*;
+
+            entry!($name($params) = $body;
+                family: $crate::kernel::Family::Sm80, threads: $threads, min_blocks: $min_blocks,
+                shared_bytes: $shared_bytes, purpose: $crate::kernel::Purpose::Product);
+        }
+    };
+}

@@ -4,7 +4,7 @@
 //! read, and the row's LSE is written once its warp has read it, so the result may replace a part.
 
 use crate::arch;
-use crate::kernel::{Family, Kernel, Purpose};
+use crate::kernel::Kernel;
 use crate::tensor::Tensor;
 use crate::tile::{Bf16, Element, F16};
 use core::f32::consts::{LN_2, LOG2_E};
@@ -42,18 +42,8 @@ pub struct Params {
     pub count: u32,
 }
 
-macro_rules! merge_kernel {
-    ($name:ident, $element:ty) => {
-        mod $name {
-            use super::*;
-
-            entry!($name(Params) = kernel::<$element>;
-                family: Family::Sm80, threads: THREADS, min_blocks: 4, shared_bytes: 0, purpose: Purpose::Product);
-        }
-    };
-}
-merge_kernel!(merge_f16, F16);
-merge_kernel!(merge_bf16, Bf16);
+small_kernel!(merge_f16(Params) = kernel::<F16>; threads: THREADS, min_blocks: 4);
+small_kernel!(merge_bf16(Params) = kernel::<Bf16>; threads: THREADS, min_blocks: 4);
 
 /// The kernel for f16, then the one for bf16.
 pub static KERNELS: [Kernel; 2] = [merge_f16::KERNEL, merge_bf16::KERNEL];

@@ -4,9 +4,10 @@ use crate::tile::{Storage, uniform};
 use crate::work::WorkTile;
 
 pub use crate::{
+    bias::Bias,
     divisor::Divisor,
     dropout::Dropout,
-    mask::Window,
+    mask::{BlockLists, BlockMap, CustomMask, Window},
     schedule::{Offsets, Schedule},
     score::ScoreMod,
     split::Partition,
@@ -61,6 +62,9 @@ pub struct Forward {
     pub zero: u32,
     /// Only kernels whose keys are e4m3 read it.
     pub fp8: Fp8,
+    /// Only kernels whose [`Masking`](crate::variants::Masking) has them read these.
+    pub custom: CustomMask,
+    pub bias: Bias,
 }
 
 /// What a kernel for e4m3 knows beyond the others.

@@ -110,12 +110,12 @@ impl ScoreMod {
         }
         if self.slopes != 0 {
             let rows = rows.load();
-            self.add_bias(dots, &rows, rows.mine().map(|query| query.head), start);
+            self.add_alibi(dots, &rows, rows.mine().map(|query| query.head), start);
         }
     }
 
-    /// As [`Self::apply`] with the `head` of the rows, and multiplies `gradients` by the softcap's slope. ALiBi is
-    /// symmetric, so the rows may be keys.
+    /// As [`Self::apply`] with the `head` of the rows, and multiplies `gradients` by the softcap's slope, unless its
+    /// `weight` is 0 and not 1. ALiBi is symmetric, so the rows may be keys.
     ///
     /// # Safety
     /// As [`Self::apply`].
@@ -123,7 +123,7 @@ impl ScoreMod {
     pub(crate) unsafe fn differentiate<W: Extent>(
         &self,
         dots: &mut Accumulator<W>,
-        gradients: &mut Accumulator<W>,
+        (gradients, weight): (&mut Accumulator<W>, f32),
         rows: SharedRows,
         head: impl Fn(&Rows) -> u32,
         start: u32,
@@ -139,21 +139,22 @@ impl ScoreMod {
                 dots.update(|x, _, _| quick_tanh(x, 1.0));
             }
             dots.update(|tanh, row, offset| {
-                *gradients.entry_mut(row, offset) *= 1.0 - tanh * tanh;
+                *gradients.entry_mut(row, offset) *= 1.0 - weight * tanh * tanh;
                 self.softcap * tanh
             });
         }
         if self.slopes != 0 {
             let rows = rows.load();
-            self.add_bias(dots, &rows, [head(&rows); 2], start);
+            self.add_alibi(dots, &rows, [head(&rows); 2], start);
         }
     }
 
     #[inline]
-    unsafe fn add_bias<W: Extent>(&self, scores: &mut Accumulator<W>, rows: &Rows, heads: [u32; 2], start: u32) {
+    unsafe fn add_alibi<W: Extent>(&self, scores: &mut Accumulator<W>, rows: &Rows, heads: [u32; 2], start: u32) {
         let slopes = self.slopes + 4 * rows.tile.sequence.batch as u64 * self.slopes_batch_stride;
         let slopes = heads.map(|head| per_head(slopes, head));
-        let distances = rows.mine().map(|query| (rows.tile.position(query.token) - (start + column()) as i32) as f32);
+        let distances =
+            rows.mine().map(|query| (rows.tile.sequence.position(query.token) - (start + column()) as i32) as f32);
         scores.update(|x, row, offset| arch::fma(-slopes[row], arch::abs(distances[row] - offset as f32), x));
     }
 

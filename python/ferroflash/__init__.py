@@ -1,7 +1,9 @@
-"""Exact attention for PyTorch, with the interfaces of FlashAttention-2 and of `scaled_dot_product_attention`."""
+"""Exact attention for PyTorch, with the interfaces of FlashAttention-2 and of PyTorch's own functions."""
 
 from . import _compat  # noqa: F401 (first, since it checks PyTorch's version)
-from ._engines import EmulatorWarning
+from ._block_mask import BlockMask
+from ._engines import EmulatorWarning, check_lists
+from ._flex import flex_attention
 from ._interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -16,8 +18,10 @@ from ._quantize import quantize
 from ._sdpa import scaled_dot_product_attention
 
 __all__ = [
+    "BlockMask",
     "EmulatorWarning",
     "__version__",
+    "check_lists",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
@@ -25,6 +29,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "quantize",
     "scaled_dot_product_attention",
 ]

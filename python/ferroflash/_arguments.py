@@ -16,6 +16,9 @@ Window: TypeAlias = Sequence[int] | Tensor
 
 E4M3 = torch.float8_e4m3fn
 DESCALES = ("q_descale", "k_descale", "v_descale")
+BLOCK_LISTS = ("block_counts", "block_indices", "block_patterns", "block_bits")
+BIASES = ("bias", "relative_bias")
+MASKS = ("key_ranges", "mask", *BLOCK_LISTS, *BIASES)
 
 
 class Settings(NamedTuple):
@@ -98,6 +101,10 @@ def _bounds(window: Any) -> tuple[int, int]:
 
 def given(**tensors: Tensor | None) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def bias_of(tensors: Tensors) -> Tensor | None:
+    return tensors.get("bias", tensors.get("relative_bias"))
 
 
 def require_tensors(**tensors: object) -> None:

@@ -69,6 +69,20 @@ def may_be_differentiated(tensor: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def is_capturing(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether what is done now will be repeated on other values."""
+    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing(tensor))
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Grows with each change in place. The tensors of inference mode have none."""
+    return None if tensor.is_inference() else int(tensor._version)
+
+
 def has_default_device() -> bool:
     """Whether the innermost mode is that of `torch.set_default_device` or `with torch.device(...)`."""
     if is_dynamo_compiling() or not _is_torch_function_mode_enabled():

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._arguments import DESCALES, E4M3, Tensors
+from ._arguments import BIASES, BLOCK_LISTS, DESCALES, E4M3, Tensors
 
 _LARGEST_DIM = 256
 # Addresses, strides and dims are multiples of this many bytes.
@@ -11,7 +11,10 @@ _ALIGNMENT = 16
 
 _KEY_WIDE = ("q", "k", "k_cache", "dq", "dk")
 _VALUE_WIDE = ("v", "v_cache", "out", "dout", "dv")
-_INDICES = ("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table")
+_INDICES = (
+    *("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table"),
+    *("key_ranges", *BLOCK_LISTS[:-1]),
+)
 _PER_HEAD = ("alibi_slopes", "sinks", *DESCALES)
 
 
@@ -21,7 +24,7 @@ def conform(tensors: Tensors, results: tuple[str, ...]) -> Tensors:
     conformed = dict(tensors)
     for group in (_KEY_WIDE, _VALUE_WIDE):
         conformed |= _padded({name: tensors[name] for name in group if name in tensors}, results)
-    return {name: _usable(name, tensor) for name, tensor in conformed.items()}
+    return {name: _usable(name, tensor, tensors["q"].dtype) for name, tensor in conformed.items()}
 
 
 def _check_rotary(tensors: Tensors) -> None:
@@ -43,7 +46,19 @@ def _padded(group: Tensors, results: tuple[str, ...]) -> Tensors:
     }
 
 
-def _usable(name: str, tensor: Tensor) -> Tensor:
+def _usable(name: str, tensor: Tensor, of_queries: torch.dtype) -> Tensor:
+    if name == "mask":
+        if tensor.dtype != torch.bool:
+            raise TypeError(f"the type of mask is {tensor.dtype}; expected torch.bool. Pass numbers to add as bias")
+        return tensor
+    if name in BIASES:
+        if not tensor.is_floating_point():
+            raise TypeError(f"the type of {name} is {tensor.dtype}; expected a floating-point type")
+        return tensor if tensor.dtype == of_queries else tensor.float()
+    if name == "block_bits" and tensor.dtype != torch.int32:
+        raise TypeError(f"the type of block_bits is {tensor.dtype}; expected torch.int32")
+    if name == "dbias":
+        return tensor
     if name in _INDICES:
         if tensor.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"the type of {name} is {tensor.dtype}; expected torch.int32 or torch.int64")

@@ -4,19 +4,23 @@
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _compat, _library
-from ._arguments import Settings, Tensors, given
+from ._arguments import BIASES, Settings, Tensors, bias_of, given
 from ._library import Operator
 
 
-def refuse_slopes(tensors: Tensors) -> None:
+def refuse_missing_gradients(tensors: Tensors) -> None:
     if "alibi_slopes" in tensors and tensors["alibi_slopes"].requires_grad:
         raise ValueError("alibi_slopes requires a gradient, which is not computed; expected a detached tensor")
+    if "cu_seqlens_q" in tensors and (bias := bias_of(tensors)) is not None and bias.requires_grad:
+        accepted = "a detached tensor, or a dense batch whose key_ranges keep the documents apart"
+        raise ValueError(f"the bias of a packed batch requires a gradient, which is not computed; expected {accepted}")
 
 
 def save(ctx: Any, tensors: Tensors, settings: Settings, out: Tensor, lse: Tensor) -> None:
@@ -36,24 +40,28 @@ def saved(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensors, 
     return tensors, settings
 
 
-def through_operator(tensors: Tensors, settings: Settings) -> Tensors:
+def through_operator(tensors: Tensors, settings: Settings, with_dbias: bool) -> Tensors:
     """The gradients, named as the tensors that they belong to."""
-    dq, dk, dv, dsinks = _library.backward(tensors, settings, False, True)
-    return given(q=dq, k=dk, v=dv, sinks=dsinks if "sinks" in tensors else None)
+    dq, dk, dv, dsinks, *dbias = _library.backward(tensors, settings, False, True, *[True] * with_dbias)
+    of_bias = {name: dbias[0] for name in BIASES if with_dbias and name in tensors}
+    return given(q=dq, k=dk, v=dv, sinks=dsinks if "sinks" in tensors else None, **of_bias)
 
 
-def _save_forward(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
-    tensors, settings, *_ = _library.forward.split(arguments)
+def _save_forward(operator: Operator, ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor]) -> None:
+    tensors, settings, *_ = operator.split(arguments)
     if any(ctx.needs_input_grad):
-        refuse_slopes(tensors)
+        refuse_missing_gradients(tensors)
     save(ctx, tensors, settings, *results)
     ctx.set_materialize_grads(False)
 
 
-def _forward_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    gradients = through_operator(*saved(ctx, dout, dlse))
-    scalars = len(ctx.needs_input_grad) - 1 - len(_library.forward.inputs)
-    return None, *map(gradients.get, _library.forward.inputs), *[None] * scalars
+def _forward_gradients(
+    operator: Operator, ctx: Any, dout: Tensor | None, dlse: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    _, *needs = ctx.needs_input_grad
+    with_dbias = any(is_needed and name in BIASES for name, is_needed in zip(operator.inputs, needs, strict=False))
+    gradients = through_operator(*saved(ctx, dout, dlse), with_dbias)
+    return None, *map(gradients.get, operator.inputs), *[None] * (len(needs) - len(operator.inputs))
 
 
 def _refusal(name: str, reason: str) -> Callable[..., Any]:
@@ -87,11 +95,13 @@ def _register(operator: Operator, backward: Callable[..., Any], keep: Callable[.
 
 
 def register() -> None:
-    _register(_library.forward, _forward_gradients, _save_forward)
-    for operator, reason in [
+    for operator in _library.both(_library.forward):
+        _register(operator, partial(_forward_gradients, operator), partial(_save_forward, operator))
+    for plain, reason in [
         (_library.backward, "attention has no second derivative"),
         (_library.forward_fp8, "attention in e4m3 has no gradient"),
         (_library.cached, "attention over a cache has no gradient"),
         (_library.append, "attention over a cache has no gradient"),
     ]:
-        _register(operator, _refusal(operator.name, reason))
+        for operator in _library.both(plain):
+            _register(operator, _refusal(operator.name, reason))

@@ -15,6 +15,9 @@ from ._ops import draw_rng_state
 
 _BATCH, _HEADS = "batch", "heads"
 _BY_KV_HEAD = ("k", "v", *DESCALES)
+# Where masks have their batch and heads, counted from the end. They may lack those axes, or broadcast along them.
+_OF_MASKS = {name: {_BATCH: 4, _HEADS: 3} for name in ("mask", "bias", "block_indices", "block_patterns")}
+_OF_MASKS |= {"block_counts": {_BATCH: 3, _HEADS: 2}, "key_ranges": {_BATCH: 3}, "relative_bias": {_HEADS: 2}}
 
 
 class _Split(NamedTuple):
@@ -69,7 +72,8 @@ def _axes(name: str, tensor: Tensor, layout: Layout) -> dict[str, int]:
         return {_HEADS: 1} if rank == 3 else {_BATCH: 0, _HEADS: 1 if layout.heads_first else 2}
     if name in ("alibi_slopes", "sinks") or (name in DESCALES and tensor.numel() > 1):
         return {1: {_HEADS: 0}, 2: {_BATCH: 0, _HEADS: 1}}.get(rank, {})
-    return {}
+    from_end = _OF_MASKS.get(name, {}).items()
+    return {role: rank - place for role, place in from_end if place <= rank and tensor.shape[-place] > 1}
 
 
 def _split(tensors: Tensors, axes: dict[str, dict[str, int]], mesh: Any) -> _Split:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import _routing
 from ._arguments import Serving, Settings, Tensors, Window, given, require_tensors, settle
+from ._block_mask import BlockMask, mask_tensors
 
 
 def flash_attn_func(
@@ -26,6 +27,11 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_mask: BlockMask | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -43,6 +49,11 @@ def flash_attn_func(
     open and `causal` sets right to 0. `sinks` (heads) adds one logit to each softmax's denominator. Returns `out` or,
     with `return_lse`, `(out, lse)`; the LSE is a differentiable f32 (batch, heads, seqlen_q).
 
+    A query sees a key only if every mask agrees. `key_ranges` (batch, seqlen_q, 2) holds each query's first key and
+    the end of its keys. `mask` is a boolean (batch, heads, seqlen_q, seqlen_k), and `block_mask` a `BlockMask`. `bias`
+    has the shape of a mask, and is added to the scores; `relative_bias` (heads, 2 r + 1) adds its entry r + j - p for
+    key j. Each of these broadcasts, and a bias gets its gradient.
+
     `k` and `v`, and on Hopper `q` with them, may be `torch.float8_e4m3fn`; there is then no gradient. Such a tensor
     stands for its numbers times its descale: (batch, kv_heads), (kv_heads) or one element, as `quantize` makes them.
     The output of e4m3 queries is `out_dtype`, by default bf16.
@@ -50,7 +61,8 @@ def flash_attn_func(
     A tensor given as `out` receives the output, and is returned. There is then no gradient.
     """
     settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
-    tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
+    options = alibi_slopes, sinks, q_descale, k_descale, v_descale, key_ranges, mask, block_mask, bias, relative_bias
+    tensors = _with_options({"q": q, "k": k, "v": v}, options)
     return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
@@ -65,6 +77,11 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_mask: BlockMask | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -79,7 +96,8 @@ def flash_attn_qkvpacked_func(
     """As `flash_attn_func`, with `qkv` (batch, length, 3, heads, dim)."""
     settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     q, k, v = _unpack("qkv", qkv, 5, 3)
-    tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
+    options = alibi_slopes, sinks, q_descale, k_descale, v_descale, key_ranges, mask, block_mask, bias, relative_bias
+    tensors = _with_options({"q": q, "k": k, "v": v}, options)
     return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
@@ -95,6 +113,11 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_mask: BlockMask | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -109,7 +132,8 @@ def flash_attn_kvpacked_func(
     """As `flash_attn_func`, with `kv` (batch, seqlen_k, 2, kv_heads, dim)."""
     settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     k, v = _unpack("kv", kv, 5, 2)
-    tensors = _with_options({"q": q, "k": k, "v": v}, alibi_slopes, sinks, q_descale, k_descale, v_descale)
+    options = alibi_slopes, sinks, q_descale, k_descale, v_descale, key_ranges, mask, block_mask, bias, relative_bias
+    tensors = _with_options({"q": q, "k": k, "v": v}, options)
     return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
@@ -131,6 +155,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
     *,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_mask: BlockMask | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -148,9 +177,8 @@ def flash_attn_varlen_func(
     (pages, page size, kv_heads, dim), and there is neither dropout nor a backward pass.
     """
     settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
-    tensors = _with_options(
-        _packed(q, k, v, cu_seqlens_q, cu_seqlens_k), alibi_slopes, sinks, q_descale, k_descale, v_descale
-    )
+    options = alibi_slopes, sinks, q_descale, k_descale, v_descale, key_ranges, mask, block_mask, bias, relative_bias
+    tensors = _with_options(_packed(q, k, v, cu_seqlens_q, cu_seqlens_k), options)
     if block_table is not None:
         tensors, with_lse = _paged(tensors, block_table, settings), _needs_lse(settings, return_attn_probs, return_lse)
         # Reading a tensor's value would wait for the device.
@@ -173,6 +201,11 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_mask: BlockMask | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -187,9 +220,8 @@ def flash_attn_varlen_qkvpacked_func(
     """As `flash_attn_varlen_func`, with `qkv` (tokens, 3, heads, dim)."""
     settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     q, k, v = _unpack("qkv", qkv, 4, 3)
-    tensors = _with_options(
-        _packed(q, k, v, cu_seqlens, cu_seqlens), alibi_slopes, sinks, q_descale, k_descale, v_descale
-    )
+    options = alibi_slopes, sinks, q_descale, k_descale, v_descale, key_ranges, mask, block_mask, bias, relative_bias
+    tensors = _with_options(_packed(q, k, v, cu_seqlens, cu_seqlens), options)
     return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
@@ -209,6 +241,11 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     *,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_mask: BlockMask | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -223,9 +260,8 @@ def flash_attn_varlen_kvpacked_func(
     """As `flash_attn_varlen_func`, with `kv` (tokens, 2, kv_heads, dim)."""
     settings = settle(dropout_p, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     k, v = _unpack("kv", kv, 4, 2)
-    tensors = _with_options(
-        _packed(q, k, v, cu_seqlens_q, cu_seqlens_k), alibi_slopes, sinks, q_descale, k_descale, v_descale
-    )
+    options = alibi_slopes, sinks, q_descale, k_descale, v_descale, key_ranges, mask, block_mask, bias, relative_bias
+    tensors = _with_options(_packed(q, k, v, cu_seqlens_q, cu_seqlens_k), options)
     return _attend(tensors, settings, out, out_dtype, return_attn_probs, return_lse)
 
 
@@ -235,18 +271,13 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seq
     return {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
 
 
-def _with_options(
-    tensors: Tensors,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
-    q_descale: Tensor | None,
-    k_descale: Tensor | None,
-    v_descale: Tensor | None,
-) -> Tensors:
-    if alibi_slopes is None and sinks is None and q_descale is None and k_descale is None and v_descale is None:
-        return tensors
-    descales = given(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    return {**tensors, **given(alibi_slopes=alibi_slopes, sinks=sinks), **descales}
+def _with_options(tensors: Tensors, options: tuple[Any, ...]) -> Tensors:
+    for option in options:
+        if option is not None:
+            alibi_slopes, sinks, q_descale, k_descale, v_descale, *masks = options
+            descales = given(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+            return {**tensors, **given(alibi_slopes=alibi_slopes, sinks=sinks), **descales, **mask_tensors(*masks)}
+    return tensors
 
 
 def _paged(packed: Tensors, block_table: Tensor, settings: Settings) -> Tensors:

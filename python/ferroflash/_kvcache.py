@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _routing
 from ._arguments import Serving, Tensors, Window, integer, require_tensors, settle
+from ._block_mask import BlockMask, mask_tensors
 
 
 def flash_attn_with_kvcache(
@@ -33,6 +34,11 @@ def flash_attn_with_kvcache(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     batch_invariant: bool = False,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
+    block_mask: BlockMask | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
@@ -52,6 +58,7 @@ def flash_attn_with_kvcache(
     as `out` receives the output.
 
     The caches may be `torch.float8_e4m3fn`, with descales as in `flash_attn_func`. Appending divides by them.
+    Masks and bias are as there too. Their keys count from each sequence's first, and those past their end are hidden.
     """
     if not (isinstance(q, Tensor) and isinstance(k_cache, Tensor) and isinstance(v_cache, Tensor)):
         require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
@@ -77,6 +84,8 @@ def flash_attn_with_kvcache(
         )
         if tensor is not None
     }
+    if not (key_ranges is None and mask is None and block_mask is None and bias is None and relative_bias is None):
+        tensors.update(mask_tensors(key_ranges, mask, block_mask, bias, relative_bias))
     is_list = isinstance(cache_seqlens, Tensor) and cache_seqlens.dim()
     tensors["cache_seqlens"] = cache_seqlens if is_list else _equal_lengths(cache_seqlens, tensors)
     settings = settle(0.0, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)

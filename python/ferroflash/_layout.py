@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._arguments import Tensors, require_tensors
+from ._arguments import Tensors, bias_of, require_tensors
 
 
 class Layout(NamedTuple):
@@ -35,11 +35,16 @@ def empty_lse(q: Tensor, layout: Layout) -> Tensor:
     return torch.empty(*batch, heads, length, dtype=torch.float32, device=q.device)
 
 
-def empty_gradients(tensors: Tensors, layout: Layout) -> Tensors:
+def empty_gradients(tensors: Tensors, layout: Layout, with_dbias: bool = False) -> Tensors:
     empty = _in_order_of if layout.is_kept else _contiguous_like
     gradients = {"dq": empty(tensors["q"]), "dk": empty(tensors["k"]), "dv": empty(tensors["v"])}
     if "sinks" in tensors:
         gradients["dsinks"] = tensors["q"].new_empty(tensors["sinks"].shape, dtype=torch.float32)
+    if with_dbias:
+        bias = bias_of(tensors)
+        if bias is None:
+            raise ValueError("with_dbias is set without a bias; expected bias or relative_bias")
+        gradients["dbias"] = bias.new_empty(bias.shape, dtype=bias.dtype if bias.dtype == tensors["q"].dtype else torch.float32)
     return gradients
 
 

@@ -1,7 +1,8 @@
 """The passes as `torch.ops.ferroflash` operators, which compilers, modes and tensor subclasses can see.
 
 An operator takes tensors, then the settings, then scalars of its own. A schema may only gain arguments that come last
-and have defaults, so the last of the settings, `sm_margin`, follows those scalars.
+and have defaults, so the last of the settings, `sm_margin`, follows those scalars. Each operator has a
+twin named NAME_masked, which takes masks and a bias after the other tensors.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import _passes
-from ._arguments import DESCALES, Serving, Settings, Tensors
+from ._arguments import DESCALES, MASKS, Serving, Settings, Tensors
 from ._layout import CONTIGUOUS, KEPT, Layout, empty_gradients, empty_lse, empty_out
 
 LIBRARY = torch.library.Library("ferroflash", "FRAGMENT")
@@ -31,6 +32,9 @@ def _fields(scalars: type) -> str:
 
 class Operator:
     """Defines an operator. `real` and `fake` take its tensors, its settings and its own scalars."""
+
+    # The twin that takes a call with masks or a bias.
+    masked: "Operator | None" = None
 
     def __init__(
         self,
@@ -55,6 +59,8 @@ class Operator:
         torch.library.register_fake(self.overload, lambda *given: fake(*self.split(given)), lib=LIBRARY)
 
     def __call__(self, tensors: Tensors, settings: Settings, *scalars: object) -> Any:
+        if self.masked is not None and any(name in MASKS for name in tensors):
+            return self.masked(tensors, settings, *scalars)
         *others, margin = settings  # PyTorch 2.7's compiler cannot slice a named tuple.
         return self.overload(*[tensors.get(name) for name in self.inputs], *others, *scalars, sm_margin=margin)
 
@@ -64,6 +70,16 @@ class Operator:
         tensors = {name: tensor for name, tensor in zip(self.inputs, arguments, strict=False) if tensor is not None}
         scalars, margin = arguments[end : self.margin_place], arguments[self.margin_place :]
         return tensors, Settings(*arguments[count:end], *margin), *scalars
+
+
+def _with_twin(name: str, inputs: tuple[str, ...], of_twin: dict[str, Any] | None = None, **options: Any) -> Operator:
+    operator = Operator(name, inputs, **options)
+    operator.masked = Operator(f"{name}_masked", (*inputs, *MASKS), **options | (of_twin or {}))
+    return operator
+
+
+def both(operator: Operator) -> list[Operator]:
+    return [operator] if operator.masked is None else [operator, operator.masked]
 
 
 def _layout(keep_layout: bool) -> Layout:
@@ -82,17 +98,22 @@ def _fake_results(q: Tensor, v: Tensor, layout: Layout, dtype: torch.dtype | Non
     return empty_out(q, v, layout, dtype), empty_lse(q, layout)
 
 
-def _backward(tensors: Tensors, settings: Settings, partial: bool, keep_layout: bool = False) -> tuple[Tensor, ...]:
-    return _four_tensors(**_passes.backward(tensors, settings, partial, _layout(keep_layout)))
+def _backward(
+    tensors: Tensors, settings: Settings, partial: bool, keep_layout: bool = False, with_dbias: bool = False
+) -> tuple[Tensor, ...]:
+    return _in_order(_passes.backward(tensors, settings, partial, _layout(keep_layout), with_dbias))
 
 
-def _fake_backward(tensors: Tensors, _: Settings, partial: bool, keep_layout: bool = False) -> tuple[Tensor, ...]:
-    return _four_tensors(**empty_gradients(tensors, _layout(keep_layout)))
+def _fake_backward(
+    tensors: Tensors, _: Settings, partial: bool, keep_layout: bool = False, with_dbias: bool = False
+) -> tuple[Tensor, ...]:
+    return _in_order(empty_gradients(tensors, _layout(keep_layout), with_dbias))
 
 
-def _four_tensors(dq: Tensor, dk: Tensor, dv: Tensor, dsinks: Tensor | None = None) -> tuple[Tensor, ...]:
+def _in_order(gradients: Tensors) -> tuple[Tensor, ...]:
     """An operator cannot return None."""
-    return dq, dk, dv, dq.new_empty(0, dtype=torch.float32) if dsinks is None else dsinks
+    names, dq = ("dq", "dk", "dv", "dsinks", "dbias"), gradients["dq"]
+    return tuple(gradients[name] if name in gradients else dq.new_empty(0, dtype=torch.float32) for name in names)
 
 
 def _over_cache(name: str, mutated: tuple[str, ...]) -> Operator:
@@ -105,10 +126,10 @@ def _over_cache(name: str, mutated: tuple[str, ...]) -> Operator:
         return _fake_results(tensors["q"], tensors["v_cache"], CONTIGUOUS)
 
     scalars = _fields(Serving)
-    return Operator(name, _CACHED, required=_CACHED[:4], scalars=scalars, real=real, fake=fake, mutated=mutated)
+    return _with_twin(name, _CACHED, required=_CACHED[:4], scalars=scalars, real=real, fake=fake, mutated=mutated)
 
 
-forward = Operator(
+forward = _with_twin(
     "forward",
     (*_DENSE, "rng_state"),
     required=("q", "k", "v"),
@@ -116,7 +137,7 @@ forward = Operator(
     real=_forward,
     fake=_fake_forward,
 )
-forward_fp8 = Operator(
+forward_fp8 = _with_twin(
     "forward_fp8",
     (*_DENSE, *DESCALES),
     required=("q", "k", "v"),
@@ -124,14 +145,20 @@ forward_fp8 = Operator(
     real=lambda tensors, settings, dtype: _passes.forward(tensors, settings, dtype=dtype),
     fake=lambda tensors, _, dtype: _fake_results(tensors["q"], tensors["v"], CONTIGUOUS, dtype),
 )
-backward = Operator(
+backward = _with_twin(
     "backward",
     (*forward.inputs, "out", "lse", "dout", "dlse"),
     required=("q", "k", "v", "out", "lse", "dout"),
     scalars="bool partial, bool keep_layout=False",
-    real=_backward,
-    fake=_fake_backward,
+    real=lambda *arguments: _backward(*arguments)[:4],
+    fake=lambda *arguments: _fake_backward(*arguments)[:4],
     results=4,
+    of_twin={
+        "scalars": "bool partial, bool keep_layout=False, bool with_dbias=False",
+        "real": _backward,
+        "fake": _fake_backward,
+        "results": 5,
+    },
 )
 cached = _over_cache("cached", ())
 append = _over_cache("append", ("k_cache", "v_cache"))

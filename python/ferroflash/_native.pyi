@@ -7,7 +7,7 @@ from ._arguments import Serving, Settings, Tensors
 
 __version__: str
 
-_Report: TypeAlias = Callable[[list[str]], None] | None
+_Report: TypeAlias = Callable[[list[str]], bool] | None
 
 class OverlapError(ValueError): ...
 
@@ -32,3 +32,4 @@ class Engine:
         least_workspace: bool,
     ) -> None: ...
     def cached(self, tensors: Tensors, report: _Report, settings: Settings, serving: Serving) -> None: ...
+    def build_block_mask(self, tensors: Tensors) -> None: ...

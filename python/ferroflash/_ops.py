@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _compat, _derivatives, _library, _passes, _vmap
-from ._arguments import E4M3, Serving, Settings, Tensors, require_tensors
+from ._arguments import E4M3, Serving, Settings, Tensors, bias_of, require_tensors
 from ._layout import CONTIGUOUS, HEADS_FIRST, KEPT, Layout, check_out
 
 _derivatives.register()
@@ -31,7 +31,7 @@ def attend(
         tensors = {**tensors, "rng_state": draw_rng_state(tensors["q"].device)}
     learns = needs_gradient(tensors)
     if learns:
-        _derivatives.refuse_slopes(tensors)
+        _derivatives.refuse_missing_gradients(tensors)
     if out is not None:
         check_written(out, tensors, tensors["v"], tensors["q"].dtype)
 
@@ -41,7 +41,7 @@ def attend(
     if not learns:
         return _passes.forward(tensors, settings, with_lse, layout, out)
     call = tensors, settings, with_lse, layout
-    results = _Attention.apply(tensors["q"], tensors["k"], tensors["v"], tensors.get("sinks"), call)
+    results = _Attention.apply(tensors["q"], tensors["k"], tensors["v"], tensors.get("sinks"), bias_of(tensors), call)
     return (results[0], results[1]) if with_lse else (results, None)
 
 
@@ -135,7 +135,7 @@ class _Attention(_compat.Node):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: tuple[Tensors, Settings, bool, Layout]
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None, call: tuple[Tensors, Settings, bool, Layout]
     ) -> Tensor | tuple[Tensor, Tensor]:
         tensors, settings, with_lse, layout = call
         out, lse = _passes.forward(tensors, settings, True, layout)
@@ -150,9 +150,11 @@ class _Attention(_compat.Node):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         tensors, settings = _derivatives.saved(ctx, dout, dlse)
         is_batch = _compat.is_batch_of_gradients(tensors["dout"] if dout is not None else dlse)
+        with_dbias = ctx.needs_input_grad[4]
         # With gradients on, the operator's node refuses the second derivative.
         if is_eager(tensors) and not (torch.is_grad_enabled() or is_batch):
-            gradients = _passes.backward(tensors, settings, False, ctx.layout)
-            return gradients["dq"], gradients["dk"], gradients["dv"], gradients.get("dsinks"), None
-        gradients = _heads_last(_derivatives.through_operator(_heads_last(tensors, ctx.layout), settings), ctx.layout)
-        return gradients["q"], gradients["k"], gradients["v"], gradients.get("sinks"), None
+            found = _passes.backward(tensors, settings, False, ctx.layout, with_dbias)
+            return found["dq"], found["dk"], found["dv"], found.get("dsinks"), found.get("dbias"), None
+        found = _derivatives.through_operator(_heads_last(tensors, ctx.layout), settings, with_dbias)
+        found = _heads_last(found, ctx.layout)
+        return found["q"], found["k"], found["v"], found.get("sinks"), bias_of(found), None

@@ -43,9 +43,9 @@ def cached(
     return tensors["out"], tensors.get("lse")
 
 
-def backward(tensors: Tensors, settings: Settings, partial: bool, layout: Layout) -> Tensors:
-    """Returns dq, dk, dv and, with sinks, dsinks."""
-    gradients = empty_gradients(tensors, layout)
+def backward(tensors: Tensors, settings: Settings, partial: bool, layout: Layout, with_dbias: bool = False) -> Tensors:
+    """Returns dq, dk and dv; with sinks, dsinks; and dbias if that is asked for."""
+    gradients = empty_gradients(tensors, layout, with_dbias)
     tensors = tensors | gradients
     if 0 in tensors["dout"].stride():  # The gradient of a sum, which is too common for a second try.
         tensors["dout"] = tensors["dout"].contiguous()

@@ -28,14 +28,14 @@ def _rule(operator: Operator, info: Any, axes: tuple[int | None, ...], *argument
         # Only the placeholder for the sinks' gradient has a single axis.
         results = tuple(x.unflatten(0, (samples, batch)) if x.dim() > 1 else x.expand(samples, 0) for x in joined)
     elif not samples:
-        raise ValueError("vmap has 0 samples beside offsets, dropout, ALiBi or sinks; expected at least 1")
+        raise ValueError("vmap has 0 samples beside offsets, masks, dropout, ALiBi or sinks; expected at least 1")
     else:
-        # A sample has offsets, a dropout mask, or a gradient of the sinks of its own.
+        # A sample has offsets, masks, or a gradient of the sinks or the bias of its own.
         each = [operator({name: x[i] for name, x in stacked.items()}, settings, *scalars) for i in range(samples)]
         results = tuple(torch.stack(parts) for parts in zip(*each, strict=True))
     return results, (0,) * len(results)
 
 
 def register() -> None:
-    for operator in (_library.forward, _library.backward):
+    for operator in (*_library.both(_library.forward), *_library.both(_library.backward)):
         torch.library.register_vmap(operator.overload, partial(_rule, operator), lib=_library.LIBRARY)

@@ -28,7 +28,7 @@ struct Engine {
 }
 
 type Named<'py> = Bound<'py, PyDict>;
-/// Takes the names of a call's kernels.
+/// Takes the names of a call's kernels, and says whether to read the call's lists back and check them.
 type Report<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[pymethods]
@@ -72,19 +72,32 @@ impl Engine {
         let call = views.cached(&settings, &serving)?;
         self.launch(tensors.py(), &guarded(|| self.engine.prepare(&call))?, report)
     }
+
+    fn build_block_mask(&self, tensors: &Named) -> PyResult<()> {
+        let ((mask, into), stream) = (self.reader.read(tensors, false)?.building()?, self.stream(tensors.py())?);
+        // SAFETY: the tensors are live and on the engine's device, whose current stream this is. The lists are new.
+        tensors.py().detach(|| guarded(|| unsafe { self.engine.build_block_mask(mask, &into, stream) }))
+    }
 }
 
 impl Engine {
+    fn stream(&self, py: Python<'_>) -> PyResult<Stream> {
+        Ok(Stream::from_raw(self.stream.bind(py).call0()?.extract::<usize>()? as _))
+    }
+
     /// Queues the call, or on the emulator runs it. Other Python threads go on meanwhile.
     fn launch(&self, py: Python<'_>, call: &Prepared, report: Report) -> PyResult<()> {
-        if let Some(report) = report {
-            report.call1((guarded(|| call.kernels())?,))?;
+        let stream = self.stream(py)?;
+        if let Some(report) = report
+            && report.call1((guarded(|| call.kernels())?,))?.is_truthy()?
+        {
+            // SAFETY: the tensors are live and on the engine's device, whose current stream this is.
+            py.detach(|| guarded(|| unsafe { call.check(stream) }))?;
         }
         let bytes = call.workspace_bytes();
         let memory = (bytes > 0).then(|| self.allocate.bind(py).call1((bytes,))).transpose()?;
         let address =
             memory.as_ref().map_or(Ok(0), |memory| memory.call_method0(intern!(py, "data_ptr"))?.extract())?;
-        let stream = Stream::from_raw(self.stream.bind(py).call0()?.extract::<usize>()? as _);
         // SAFETY: the tensors are live and on the engine's device, whose current stream this is. The workspace and the
         // outputs are new, but for an `out` that was checked to lie apart. PyTorch hands their memory out again only
         // to later work on this stream.

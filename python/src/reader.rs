@@ -10,7 +10,9 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyTuple};
 
-const TYPES: [DType; 6] = [DType::Bf16, DType::F16, DType::E4m3, DType::F32, DType::I32, DType::I64];
+const TYPES: [DType; 7] = [DType::Bf16, DType::F16, DType::E4m3, DType::F32, DType::I32, DType::I64, DType::Bool];
+/// The tensors that have tokens and heads. A mask or a bias has its heads first in any case.
+const WITH_HEADS: [&str; 8] = ["q", "k", "v", "out", "dout", "dq", "dk", "dv"];
 
 /// Reads the tensors of one device.
 pub struct Reader {
@@ -30,13 +32,13 @@ impl Reader {
         Ok(Self { device, types: names.iter().map(pair).collect::<PyResult<_>>()? })
     }
 
-    /// With `heads_first`, tensors of four axes are (batch, heads, length, dim).
+    /// With `heads_first`, Q, K, V and their like are (batch, heads, length, dim).
     pub fn read(&self, tensors: &Bound<'_, PyDict>, heads_first: bool) -> PyResult<Tensors> {
         let mut views = Vec::with_capacity(tensors.len());
         for (name, tensor) in tensors {
             let name: PyBackedStr = name.extract()?;
             let view = self.view(&name, &tensor)?;
-            let is_swapped = heads_first && view.shape().len() == 4;
+            let is_swapped = heads_first && view.shape().len() == 4 && WITH_HEADS.contains(&&*name);
             views.push((name, if is_swapped { view.swap_axes(1, 2).map_err(exception)? } else { view }));
         }
         Ok(Tensors(views))

@@ -4,7 +4,7 @@ use crate::arguments::{Serving, Settings};
 use crate::error::{OverlapError, exception};
 use ferroflash::inputs::{Inputs, OptionalInputs};
 use ferroflash::raw::{Backward, Forward, View};
-use ferroflash::{Cache, Rotary};
+use ferroflash::{BlockMask, Cache, Rotary};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -25,7 +25,10 @@ impl Tensors {
         let [dout, dq, dk, dv] = ["dout", "dq", "dk", "dv"].map(|name| self.need(name));
         Ok(Backward::new(self.forward(settings)?, dout?, dq?, dk?, dv?)
             .dlse(self.get("dlse"))
-            .dsinks(self.get("dsinks")))
+            .dsinks(self.get("dsinks"))
+            .dbias(
+                self.broadcast("dbias", if self.get("bias").is_some() { self.need("q")?.shape().len() } else { 2 })?,
+            ))
     }
 
     pub fn cached(&self, settings: &Settings, serving: &Serving) -> PyResult<Forward> {
@@ -65,15 +68,47 @@ impl Tensors {
 
     /// What all calls have, with the keys and values of these names.
     fn inputs(&self, [k, v]: [&str; 2]) -> PyResult<Inputs<View>> {
-        let keys = self.need(k)?;
+        let (keys, q) = (self.need(k)?, self.need("q")?);
+        let rank = q.shape().len();
         let descale = |name| self.descale(name, &keys);
         let optional = OptionalInputs {
             alibi_slopes: self.get("alibi_slopes"),
             sinks: self.get("sinks"),
             descales: [descale("q_descale")?, descale("k_descale")?, descale("v_descale")?],
+            key_ranges: self.broadcast("key_ranges", rank.saturating_sub(1))?,
+            mask: self.broadcast("mask", rank)?,
+            block_mask: self.block_mask(rank)?,
+            bias: self.broadcast("bias", rank)?,
+            relative_bias: self.broadcast("relative_bias", 2)?,
             ..OptionalInputs::NONE
         };
-        Ok(Inputs::new(self.need("q")?, keys, self.need(v)?, optional))
+        Ok(Inputs::new(q, keys, self.need(v)?, optional))
+    }
+
+    /// As in PyTorch, a tensor that has fewer axes than `rank` is broadcast along the first ones.
+    fn broadcast(&self, name: &str, rank: usize) -> PyResult<Option<View>> {
+        let Some(view) = self.get(name).filter(|view| view.shape().len() < rank) else { return Ok(self.get(name)) };
+        let (mut shape, mut strides, first) = ([1; 4], [1; 4], rank - view.shape().len());
+        shape[first..rank].copy_from_slice(view.shape());
+        strides[first..rank].copy_from_slice(view.strides());
+        View::new(view.address(), view.dtype(), &shape[..rank], &strides[..rank]).map(Some).map_err(exception)
+    }
+
+    /// The block size follows from the words in a row of bits.
+    fn block_mask(&self, rank: usize) -> PyResult<Option<BlockMask<View>>> {
+        let Some(counts) = self.broadcast("block_counts", rank.saturating_sub(1))? else { return Ok(None) };
+        let [indices, patterns] = ["block_indices", "block_patterns"]
+            .map(|name| self.broadcast(name, rank)?.map_or_else(|| self.need(name), Ok));
+        let bits = self.need("block_bits")?;
+        let size = bits.shape().last().map_or(0, |words| words.saturating_mul(32));
+        Ok(Some(BlockMask::new(size, counts, indices?).partial(patterns?, bits)))
+    }
+
+    /// A boolean mask, and the block mask to make of it.
+    pub fn building(&self) -> PyResult<(View, BlockMask<View>)> {
+        let into =
+            self.block_mask(0)?.ok_or_else(|| PyTypeError::new_err("block_counts is None; expected a tensor"))?;
+        Ok((self.need("mask")?, into))
     }
 
     /// One element serves every head of `keys`.

@@ -46,6 +46,8 @@ def attention(
     alibi_slopes=None,
     sinks=None,
     keep_scales=1.0,
+    mask=None,
+    bias=None,
 ):
     """The output and the LSE of f64 tensors on the CPU. `keep_scales` are dropout's factors."""
     (batch, queries, heads, dim), keys = q.shape, k.shape[1]
@@ -58,6 +60,10 @@ def attention(
         scores = scores - alibi_slopes.cpu().double()[..., None, None] * distance.abs()
     left, right = window_size[0], 0 if causal else window_size[1]
     hidden = (distance < -left) & (left >= 0) | (distance > right) & (right >= 0)
+    if bias is not None:
+        scores = scores + bias
+    if mask is not None:
+        hidden = hidden | ~mask.cpu()
     scores = rounded(scores).masked_fill(hidden, -torch.inf)
     # A finite stand-in for no sink keeps NaN out of the rows that see nothing.
     sink = torch.full((heads,), -1e300, dtype=torch.float64) if sinks is None else sinks

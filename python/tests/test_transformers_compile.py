@@ -26,14 +26,14 @@ def fresh():
     torch.compiler.reset()
 
 
-def compiled(kind, device, backend="aot_eager", fullgraph=True, **changes):
+def compiled(kind, device, backend="aot_eager", **changes):
     ours, eager = models(kind, device, **{"num_hidden_layers": 1, "use_cache": False} | changes)
-    ours.compile(backend=backend, fullgraph=fullgraph)
+    ours.compile(backend=backend, fullgraph=True)
     return ours, eager
 
 
 @pytest.mark.parametrize(
-    ("kind", "pads"), [("llama", None), ("llama", "holes"), ("mistral", None), ("mistral", "both")]
+    ("kind", "pads"), [("llama", None), ("llama", "holes"), ("mistral", None), ("mistral", "both"), ("mistral", "holes")]
 )
 def test_decoders(device, kind, pads):
     ours, eager = compiled(kind, device)
@@ -93,12 +93,6 @@ def test_a_cuda_graph_serves_any_packing(device):
         assert_near(logits, torch.cat([eager(part).logits for part in ids.split(5, 1)], 1))
 
 
-def test_a_graph_refuses_holes_under_a_window(device):
-    ours, _ = compiled("mistral", device)
-    with pytest.raises(ValueError, match="padding between tokens"):
-        ours(tokens(device), attention_mask=padding("holes", device))
-
-
 @pytest.mark.parametrize("pads", [None, "left"])
 def test_checkpointed_layers(device, pads):
     ours, eager = compiled("mistral", device, "eager")
@@ -109,8 +103,8 @@ def test_checkpointed_layers(device, pads):
     assert_same_pass(ours, eager, mask.bool(), on_operators, input_ids=tokens(device), attention_mask=pads and mask)
 
 
-def test_a_tensor_mask_is_read_outside_the_graph(device):
-    ours, eager = compiled("llama", device, "eager", fullgraph=False)
+def test_a_tensor_mask(device):
+    ours, eager = compiled("llama", device, "eager")
     mask = torch.full((2, 1, LENGTH, LENGTH), -65504.0, device=device).triu(1)
     inputs = {"input_ids": tokens(device), "attention_mask": mask}
     assert_near(on_operators(ours, **inputs).logits, eager(**inputs).logits)

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaForCa
 
 from kernel_calls import kernel_calls
 from sweep.models import Family
-from tiny_models import COMMON, DECODER, assert_near, models, on_kernels, tokens
+from tiny_models import COMMON, DECODER, assert_near, has_interface, models, on_kernels, tokens
 
 NAME = "ferroflash"
 
@@ -94,7 +94,7 @@ def test_autocast(device):
         assert_near(on_kernels(model, ids).logits, expected)
 
 
-@pytest.mark.parametrize("kind", ["t5", "gptj", "llama4_text"])
+@pytest.mark.parametrize("kind", ["bloom", "gptj", "falcon"])
 def test_models_with_attention_of_their_own_are_refused(kind):
     with pytest.raises(ValueError, match='cannot take attn_implementation="ferroflash"'), torch.device("meta"):
         AutoModel.from_config(AutoConfig.for_model(kind), attn_implementation=NAME)
@@ -106,13 +106,30 @@ def test_models_with_attention_of_their_own_are_refused(kind):
 
 def test_switching_checks_every_part_and_changes_none_if_one_is_unfit(monkeypatch):
     model = Family("mistral3").reference(0).half()
-    monkeypatch.setattr(type(model.model.vision_tower), "_supports_flash_attn", False)
+    for flag in ("_supports_flash_attn", "_supports_sdpa"):
+        monkeypatch.setattr(type(model.model.vision_tower), flag, False)
     with pytest.raises(ValueError, match="PixtralVisionModel cannot take"):
         model.set_attn_implementation(NAME)
     configs = model.config, model.config.text_config, model.config.vision_config
     assert [config._attn_implementation for config in configs] == ["eager"] * 3
     model.set_attn_implementation({"text_config": NAME})
     on_kernels(model, input_ids=tokens("cpu"))
+
+
+@pytest.mark.parametrize("way", ["load", "switch"])
+def test_a_part_without_attention_is_no_obstacle(way):
+    if not has_interface("detr"):
+        pytest.skip("this DETR has attention of its own")
+    backbone = AutoConfig.for_model("resnet", embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 3}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    config = AutoConfig.for_model("detr", backbone_config=backbone, **sizes, **heads)
+    model = AutoModel.from_config(config, attn_implementation=NAME if way == "load" else "eager")
+    if way == "switch":
+        model.set_attn_implementation(NAME)
+    assert on_kernels(model.half().eval(), torch.randn(1, 3, 16, 16).half())[0].isfinite().all()
+    with pytest.raises(ValueError, match="ResNetModel cannot take"):
+        AutoModel.from_config(AutoConfig.for_model("resnet", depths=[1] * 4), attn_implementation=NAME)
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
-"""Masks that a caller or a model makes itself are recognised, or refused."""
+"""Masks that a caller or a model makes itself are recognised as patterns, or taken as they are."""
+
+from functools import partial
 
 import pytest
 import torch
 
 pytest.importorskip("transformers")
 
-from transformers import AttentionInterface, masking_utils
+from transformers import AttentionInterface, AutoModel, masking_utils
 
 from tiny_models import LENGTH, assert_near, assert_same_pass, models, on_kernels, padding, tokens
 
@@ -35,7 +37,7 @@ def additive(seen):
         *("blocks", "causal blocks", "window", "causal window padded"),
     ],
 )
-def test_tensors_that_can_be_expressed(device, name):
+def test_tensors_that_are_patterns(device, name):
     ours, eager = models("llama", device)
     ids, (seen, kept) = tokens(device), tensor_mask(name, device)
     assert_same_pass(ours, eager, kept, input_ids=ids, attention_mask=additive(seen))
@@ -50,31 +52,37 @@ def test_a_tensor_that_is_overwritten_is_read_again(device):
         assert_near(on_kernels(model, ids, attention_mask=buffer).logits, eager(ids, attention_mask=buffer).logits)
 
 
-def test_tensors_that_cannot_be_expressed(device):
-    ours, _ = models("llama", device)
-    causal = tensor_mask("causal", device)[0]
-    prefix, blind = causal.clone(), causal.clone()
-    prefix[..., :4] = True
-    blind[:, :, 5] = False
-    parity = torch.arange(LENGTH, device=device) % 2
-    for mask in [
-        prefix,
-        blind,
-        causal.long(),
-        causal.half(),
-        additive(causal).requires_grad_(),
-        torch.cat([causal, causal.mT], 1),
-        (parity == parity[:, None]).expand_as(causal),
-    ]:
-        with pytest.raises(ValueError, match=r"cannot express this attention_mask of shape \(2, [12], 12, 12\)"):
-            ours(tokens(device), attention_mask=mask)
+@pytest.mark.parametrize("many_queries", [LENGTH, 1000], ids=["blocks", "booleans"])
+def test_tensors_that_are_no_pattern(device, many_queries, monkeypatch):
+    monkeypatch.setattr("ferroflash.transformers._plan.MANY_QUERIES", many_queries)
+    ours, eager = models("llama", device)
+    ids, causal = tokens(device), tensor_mask("causal", device)[0]
+    position = torch.arange(LENGTH, device=device)
+    for seen in [causal | (position < 4), torch.cat([causal, causal.mT], 1), causal & (position % 2 == position[:, None] % 2)]:
+        expected = eager(ids, attention_mask=additive(seen)).logits
+        for mask in (seen, additive(seen)):
+            assert_near(on_kernels(ours, ids, attention_mask=mask).logits, expected)
+
+
+def test_a_tensor_of_numbers_is_added_and_learned(device):
+    ours, eager = models("llama", device)
+    ids, masks = tokens(device), torch.randn(1, 1, LENGTH, LENGTH, device=device).repeat(2, 1, 1, 1, 1)
+    for model, mask in zip((partial(on_kernels, ours), eager), masks.requires_grad_(), strict=True):
+        model(ids, attention_mask=mask).logits.square().sum().backward()
+    assert_near(*masks.grad.flatten(1))
+
+
+@pytest.mark.parametrize("kind", ["mistral", "modernbert"])
+def test_padding_between_tokens_under_a_window(device, kind):
+    mask = padding("holes", device)
+    assert_same_pass(*models(kind, device, AutoModel), mask.bool(), input_ids=tokens(device), attention_mask=mask)
 
 
 def test_inputs_that_cannot_be_expressed(device):
     ours, _ = models("mistral", device)
     ids, offsets = tokens(device), torch.tensor([0, 12, 24], device=device)
     for inputs, cause in [
-        ({"attention_mask": padding("holes", device)}, "padding between tokens"),
+        ({"attention_mask": tensor_mask("causal", device)[0].long()}, r"shape \(2, 1, 12, 12\) and type torch.int64"),
         ({"attention_mask": padding("right", device), "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}, "padding"),
         ({"cu_seq_lens_q": offsets}, "both or neither"),
         ({"head_mask": torch.ones(2)}, "head_mask"),
@@ -96,21 +104,21 @@ def attend(device, function, implementation="ferro", **options):
     return AttentionInterface()[implementation](torch.nn.Module(), q, k, v, mask, **options)[0]
 
 
-def test_mask_functions_that_cannot_be_expressed(device):
+def test_mask_functions_that_are_no_pattern(device):
     causal, both, either = masking_utils.causal_mask_function, masking_utils.and_masks, masking_utils.or_masks
     numbers = torch.arange(LENGTH, device=device).expand(2, -1) % 2
-    for function, cause in [
-        (both(causal, lambda b, h, q, k: k % 2 == 0), "custom mask function"),
-        (both(causal, lambda b, h, q, k: ~(k > q - 2)), "custom mask function"),
-        (both(causal, lambda b, h, q, k: numbers[b, k] > 0), "custom mask function"),
-        (both(causal, lambda b, h, q, k: q != k), "custom mask function"),
-        (either(causal, lambda b, h, q, k: k == 5), "custom mask function"),
-        (either(causal, masking_utils.sliding_window_overlay(3)), "custom mask function"),
-        (masking_utils.chunked_causal_mask_function(4, numbers[:, 0]), "chunks of 4"),
-        (both(causal, masking_utils.packed_sequence_mask_function(numbers)), "do not lie together"),
+    for function in [
+        both(causal, lambda b, h, q, k: k % 2 == 0),
+        both(causal, lambda b, h, q, k: ~(k > q - 2)),
+        both(causal, lambda b, h, q, k: numbers[b, k] > 0),
+        both(causal, lambda b, h, q, k: q != k),
+        either(causal, lambda b, h, q, k: k == 5),
+        either(causal, masking_utils.sliding_window_overlay(3)),
+        masking_utils.chunked_causal_mask_function(4, numbers[:, 0]),
+        both(causal, masking_utils.packed_sequence_mask_function(numbers)),
     ]:
-        with pytest.raises(ValueError, match=cause):
-            attend(device, function)
+        expected = attend(device, function, "sdpa")
+        torch.testing.assert_close(on_kernels(attend, device, function), expected, atol=0.01, rtol=0.01)
 
 
 def test_sequences_that_a_model_numbers_itself(device):
@@ -120,11 +128,10 @@ def test_sequences_that_a_model_numbers_itself(device):
 
 
 @pytest.mark.skipif(not hasattr(masking_utils, "blockwise_overlay"), reason="needs a newer transformers")
-def test_blocks_that_see_ahead_are_refused_only_if_there_are_any(device):
+def test_blocks_that_see_ahead(device):
     def function(number):
         blocks = masking_utils.blockwise_overlay(torch.full((2, LENGTH), number, device=device))
         return masking_utils.or_masks(masking_utils.causal_mask_function, blocks)
 
-    assert_near(on_kernels(attend, device, function(-1)), attend(device, function(-1), "sdpa").float())
-    with pytest.raises(ValueError, match="block_sequence_ids"):
-        attend(device, function(0))
+    for number in (-1, 0):
+        assert_near(on_kernels(attend, device, function(number)), attend(device, function(number), "sdpa").float())

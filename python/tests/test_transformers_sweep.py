@@ -36,8 +36,11 @@ RECENT = {
     "pixtral": PLAIN,
     # Their layers' `is_causal` contradicts their masks.
     **dict.fromkeys(["aimv2", "moonshine", "pegasus_x"], PLAIN | {"right"}),
-    # Their image tokens see ahead, which is refused.
-    **dict.fromkeys(["gemma3", "paligemma"], GENERATOR - {"switch"}),
+    # Their image tokens see ahead.
+    **dict.fromkeys(["gemma3", "paligemma"], SEER),
+    # They do not support flash attention, and have a bias, chunks, selected keys or a mask of their own.
+    **dict.fromkeys(["t5", "llama4_text", "deepseek_v32", "lfm2_vl"], GENERATOR),
+    **dict.fromkeys(["beit", "swin", "siglip2"], PLAIN),
 }
 IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17)
 
@@ -55,13 +58,6 @@ def test_the_sample_runs(device, kind):
     assert not verdict.faults
     if kind in SAMPLE or IS_RECENT:
         assert (SAMPLE | RECENT)[kind] <= verdict.right, verdict
-
-
-@pytest.mark.skipif(not IS_RECENT, reason="the vision tower of LFM2-VL supports flash attention in early versions")
-def test_a_model_with_an_unfit_part_is_refused_on_loading_and_on_switching():
-    verdict = judge("lfm2_vl", "cpu")
-    assert not verdict.faults
-    assert set(verdict.refused) == {"load", "switch"}
 
 
 @pytest.mark.parametrize("kind", REQUESTED)

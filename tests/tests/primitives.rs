@@ -202,15 +202,19 @@ fn memory() -> Case {
         let (thread, odd) = (index % 64, index % 2 == 1);
         let (x, y, [a, b, c]) = (wide(4 * thread), wide(4 * thread + 2), from_fn(|i| input[4 * (thread ^ 32) + i]));
         let left = if odd { [x.wrapping_add(y), y] } else { [x, x] };
+        let shared = if odd { [1, a, 3, 4] } else { [1, 2, b, c] };
+        let own: [u32; 4] = from_fn(|i| input[4 * thread + i]);
+        let narrow =
+            [own[0] >> 24 | if odd { own[3] << 16 } else { 0 }, own[1] >> 16, if odd { own[0] } else { 5 }, shared[1]];
         let pairs: [_; conformance::memory::RECORDS - 1] = [
             if odd { [x, 0] } else { [0, y] },
             left,
             [0, if odd { x } else { 0 }],
             [x, if odd { x } else { 0 }],
             if thread % 4 < 2 { left } else { [0; 2] },
+            bytemuck::cast(narrow),
             [if index == 0 { total } else { 0 }, 0],
         ];
-        let shared = if odd { [1, a, 3, 4] } else { [1, 2, b, c] };
         [shared].into_iter().chain(pairs.map(bytemuck::cast)).map(|record| record.map(Bits)).collect()
     })
 }

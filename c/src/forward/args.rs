@@ -1,5 +1,6 @@
 //! The arguments of a forward pass, and their translation.
 
+use crate::block_mask::BlockMask;
 use crate::choices::{Arch, Flag, Softmax, arch, flag, softmax};
 use crate::pointers::Growing;
 use crate::status::{Result, invalid};
@@ -81,6 +82,16 @@ pub struct ForwardArgs {
     pub max_seqlen_q: u32,
     /// Multiprocessors to leave free for the kernels of other streams.
     pub sm_margin: u64,
+    /// i32 (batch or 1, seqlen_q or 1, 2): a query sees the keys from its first number up to, but not including, its second.
+    pub key_ranges: Tensor,
+    /// bool (batch, heads, seqlen_q, seqlen_k), of which any may be 1: false hides a score.
+    pub mask: Tensor,
+    /// In place of `mask`: hides all but the listed blocks.
+    pub block_mask: BlockMask,
+    /// Added to the scores. It has a shape that `mask` could have, and is f32 or of the type of `q`.
+    pub bias: Tensor,
+    /// In place of `bias`, (heads or 1, 2 r + 1): entry r + d is added for a key that is d after the query's position.
+    pub relative_bias: Tensor,
 }
 
 // SAFETY: it holds only numbers and pointers, and the 32-bit fields come in pairs.
@@ -98,8 +109,15 @@ impl ForwardArgs {
             .q_descale(self.q_descale.optional("q_descale")?)
             .k_descale(self.k_descale.optional("k_descale")?)
             .v_descale(self.v_descale.optional("v_descale")?)
+            .key_ranges(self.key_ranges.optional("key_ranges")?)
+            .mask(self.mask.optional("mask")?)
+            .bias(self.bias.optional("bias")?)
+            .relative_bias(self.relative_bias.optional("relative_bias")?)
             .rotary(self.rotary()?)
             .options(self.options()?);
+        if let Some(block_mask) = self.block_mask.optional()? {
+            call = call.block_mask(block_mask);
+        }
         let offsets = [("cu_seqlens_q", &self.cu_seqlens_q), ("cu_seqlens_k", &self.cu_seqlens_k)];
         if let Some(cache) = self.cache()? {
             call = call.cache(cache);

@@ -37,6 +37,21 @@ pub unsafe extern "C" fn ferroflash_forward_preload(engine: *const Engine, args:
     guarded(|| unsafe { Ok(borrow(engine)?.preload(&read("args", args)?.call()?)?) })
 }
 
+/// Checks a forward pass, then waits for `stream`, reads its offsets, lengths, page numbers, key ranges and block lists
+/// back, and refuses the first that is out of range. No other function reads them on the host.
+///
+/// # Safety
+/// `stream` is as for `ferroflash_forward`, and its context can reach those tensors.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferroflash_check(
+    engine: *const Engine,
+    args: *const ForwardArgs,
+    stream: *mut c_void,
+) -> Status {
+    // SAFETY: the caller vouches for the pointers that are not null, the memory and the stream.
+    guarded(|| unsafe { Ok(borrow(engine)?.check(&read("args", args)?.call()?, Stream::from_raw(stream))?) })
+}
+
 /// Queues a forward pass on `stream`, a `CUstream` or `cudaStream_t`; the emulator finishes it before returning.
 ///
 /// It runs in the current context if that is on the engine's GPU, and otherwise in the GPU's primary context. The

@@ -23,10 +23,12 @@ pub struct Scores {
     pub right: Option<usize>,
     pub has_alibi: bool,
     pub softcap: Option<f32>,
+    /// Ranges of positions that all see each other.
+    pub prefixes: [[i32; 2]; 2],
 }
 
 impl Scores {
-    pub const CAUSAL: Self = Self { left: None, right: Some(0), has_alibi: false, softcap: None };
+    pub const CAUSAL: Self = Self { left: None, right: Some(0), has_alibi: false, softcap: None, prefixes: [[0; 2]; 2] };
     pub const WINDOW: Self = Self { left: Some(9), right: Some(2), ..Self::CAUSAL };
 
     pub fn alibi(self) -> Self {
@@ -42,7 +44,9 @@ impl Scores {
         let bias = (0..heads * queries * keys).map(|index| {
             let (head, position, key) = (index / keys / queries, index / keys % queries + keys - queries, index % keys);
             let is_early = self.left.is_some_and(|left| key + left < position);
-            if is_early || self.right.is_some_and(|right| key > position + right) {
+            let holds_both = |&[start, end]: &[i32; 2]| [position, key].iter().all(|&n| (start..end).contains(&(n as i32)));
+            let is_outside = is_early || self.right.is_some_and(|right| key > position + right);
+            if is_outside && !self.prefixes.iter().any(holds_both) {
                 f32::NEG_INFINITY
             } else if self.has_alibi {
                 -SLOPES[head] * position.abs_diff(key) as f32

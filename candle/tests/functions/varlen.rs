@@ -4,7 +4,7 @@ use crate::unfused::{SCALE, SLOPES, Scores, noise, shifted};
 use candle_core::{DType, Device, Result, Tensor};
 use ferroflash_candle::*;
 
-crate::tests!(varlen, varlen_windowed, varlen_alibi, varlen_alibi_windowed, varlen_softcap, paged, falling_offsets);
+crate::tests!(varlen, varlen_windowed, varlen_alibi, varlen_alibi_windowed, varlen_softcap, paged, prefix_ranges, falling_offsets);
 
 /// A chunk of a prompt, a decode and a short prompt.
 const QUERIES: [u32; 4] = [0, 35, 36, 41];
@@ -70,14 +70,31 @@ fn cache(seed: u64, device: &Device) -> Result<Tensor> {
     noise((7, PAGE, 2, 64), DType::BF16, seed, device)
 }
 
+/// The tokens of all sequences, end to end.
+fn gather(cache: &Tensor) -> Result<Tensor> {
+    let slots = (0..3).flat_map(|b| {
+        (0..(KEYS[b + 1] - KEYS[b]) as usize).map(move |j| TABLE[b][1 + j / PAGE] * PAGE as u32 + (j % PAGE) as u32)
+    });
+    cache.to_device(&Device::Cpu)?.flatten_to(1)?.index_select(&Tensor::from_iter(slots, &Device::Cpu)?, 0)
+}
+
+fn prefix_ranges(device: &Device) -> Result<()> {
+    const RANGES: [[[i32; 2]; 2]; 3] = [[[2, 20], [15, 38]], [[-1, -1], [3, 47]], [[-4, 3], [0, 0]]];
+    let ([q, .., queries, keys], k, v) = (&inputs(DType::BF16, device)?, &cache(1, device)?, &cache(2, device)?);
+    let (table, ranges) = (&Tensor::new(&TABLE, device)?.narrow(1, 1, 3)?, &Tensor::new(&RANGES, device)?);
+    for scores @ Scores { left, right, .. } in [Scores::CAUSAL, Scores::WINDOW] {
+        let function = flash_attn_varlen_paged_windowed;
+        let out = function(q, k, v, queries, keys, table, Some(ranges), MAX_Q, MAX_K, SCALE, left, right, PAGE, None)?;
+        for (b, prefixes) in RANGES.into_iter().enumerate() {
+            let inputs = [part(q, QUERIES, b)?, part(&gather(k)?, KEYS, b)?, part(&gather(v)?, KEYS, b)?];
+            Scores { prefixes, ..scores }.check(inputs, part(&out, QUERIES, b)?)?;
+        }
+    }
+    Ok(())
+}
+
 pub fn paged(device: &Device) -> Result<()> {
     let ([q, .., queries, keys], k, v) = (&inputs(DType::BF16, device)?, &cache(1, device)?, &cache(2, device)?);
-    let gather = |cache: &Tensor| {
-        let slots = (0..3).flat_map(|b| {
-            (0..(KEYS[b + 1] - KEYS[b]) as usize).map(move |j| TABLE[b][1 + j / PAGE] * PAGE as u32 + (j % PAGE) as u32)
-        });
-        cache.to_device(&Device::Cpu)?.flatten_to(1)?.index_select(&Tensor::from_iter(slots, &Device::Cpu)?, 0)
-    };
     let signed = TABLE.map(|row| row.map(u32::cast_signed));
     let cases = [
         (Tensor::new(&TABLE, device)?, MAX_Q, Scores::CAUSAL),

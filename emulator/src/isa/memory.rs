@@ -1,6 +1,6 @@
 //! Ordinary loads and stores.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU16, AtomicU32, Ordering::Relaxed};
 
 use crate::scheduler::with;
 use crate::shared::BASE;
@@ -39,6 +39,11 @@ fn write_shared<const N: usize>(address: u32, value: [u8; N], active: bool) {
             shared.write(address, value, &access);
         });
     }
+}
+
+/// `ld.shared.b32`.
+pub fn load_shared(address: u32) -> u32 {
+    u32::from_le_bytes(read_shared(address))
 }
 
 /// `ld.shared.v2.b32`.
@@ -97,6 +102,34 @@ pub(crate) fn store<const N: usize>(address: u64, values: [u32; N], active: bool
 /// `ld.global.b32`.
 pub fn load_global(address: u64) -> u32 {
     load::<1>("ld.global", address)[0]
+}
+
+/// `ld.global.b32` where `active` holds, and `otherwise` elsewhere.
+pub fn load_global_or(address: u64, active: bool, otherwise: u32) -> u32 {
+    if active { load_global(address) } else { otherwise }
+}
+
+/// `ld.global.u8`, of memory that the launch does not write.
+pub fn load_global_u8(address: u64) -> u32 {
+    // SAFETY: the byte is in a region, which the caller of `launch` keeps valid.
+    unsafe { global::<u8>("ld.global", address, false).read() }.into()
+}
+
+fn global_half<'a>(instruction: &str, address: u64, write: bool) -> &'a AtomicU16 {
+    // SAFETY: as in `global_words`.
+    unsafe { &*global::<AtomicU16>(instruction, address, write) }
+}
+
+/// `ld.global.u16`.
+pub fn load_global_u16(address: u64) -> u32 {
+    global_half("ld.global", address, false).load(Relaxed).into()
+}
+
+/// `st.global.u16`, where `active` holds.
+pub fn store_global_u16(address: u64, value: u32, active: bool) {
+    if active {
+        global_half("st.global", address, true).store(value as u16, Relaxed);
+    }
 }
 
 /// `ld.global.v4.b32` where `active` holds, and zeros elsewhere.

@@ -94,6 +94,8 @@ functions! {
         cuModuleGetFunction(*mut Handle, Handle, *const c_char);
         cuModuleUnload(Handle);
         cuFuncSetAttribute(Handle, c_uint, c_int);
+        cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle);
+        cuStreamSynchronize(Handle);
         cuMemsetD32Async(u64, c_uint, usize, Handle);
         cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
         cuTensorMapEncodeTiled(
@@ -111,7 +113,6 @@ functions! {
         cuStreamDestroy_v2(Handle);
         cuStreamGetCtx(Handle, *mut Handle);
         cuStreamQuery(Handle);
-        cuStreamSynchronize(Handle);
         cuStreamBeginCapture_v2(Handle, c_uint);
         cuStreamEndCapture(Handle, *mut Handle);
         cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);

@@ -21,6 +21,21 @@ const L2_PROMOTION_128B: c_uint = 2;
 const FILL_WITH_ZEROS: c_uint = 0;
 
 impl Current {
+    /// Copies from the device after the work of `stream`, and waits for that.
+    ///
+    /// # Safety
+    /// The stream is usable in this context, which can read so many numbers at `address`.
+    pub unsafe fn read(&self, address: u64, into: &mut [i32], stream: Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the source, and the copy has ended when this returns.
+        unsafe {
+            call!(
+                self.driver,
+                cuMemcpyDtoHAsync_v2(into.as_mut_ptr().cast(), address, size_of_val(into), stream.as_raw())
+            )?;
+            call!(self.driver, cuStreamSynchronize(stream.as_raw()))
+        }
+    }
+
     pub fn tensor_map(&self, spec: &TensorMapSpec) -> Result<[u64; 16]> {
         // A copy only moves bits, so the unsigned `CUtensorMapDataType` of each size serves every type.
         let data_type = match spec.element_bytes {

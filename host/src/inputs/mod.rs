@@ -4,7 +4,7 @@ mod setters;
 
 pub(crate) use setters::setters;
 
-use crate::{Cache, Rotary};
+use crate::{BlockMask, Cache, Rotary};
 use std::convert::Infallible;
 
 pub(crate) const OFFSET_NAMES: [&str; 2] = ["cu_seqlens_q", "cu_seqlens_k"];
@@ -36,6 +36,11 @@ pub struct OptionalInputs<T> {
     pub descales: [Option<T>; 3],
     /// The probability, and the seed and the offset.
     pub dropout: Option<(f32, T)>,
+    pub key_ranges: Option<T>,
+    pub mask: Option<T>,
+    pub block_mask: Option<BlockMask<T>>,
+    pub bias: Option<T>,
+    pub relative_bias: Option<T>,
 }
 
 impl<T> OptionalInputs<T> {
@@ -47,6 +52,11 @@ impl<T> OptionalInputs<T> {
         sinks: None,
         descales: [None, None, None],
         dropout: None,
+        key_ranges: None,
+        mask: None,
+        block_mask: None,
+        bias: None,
+        relative_bias: None,
     };
 
     /// Converts each tensor, given its name.
@@ -60,6 +70,11 @@ impl<T> OptionalInputs<T> {
             alibi_slopes: one(&self.alibi_slopes, "alibi_slopes")?,
             sinks: one(&self.sinks, "sinks")?,
             descales: [one(q, DESCALE_NAMES[0])?, one(k, DESCALE_NAMES[1])?, one(v, DESCALE_NAMES[2])?],
+            key_ranges: one(&self.key_ranges, "key_ranges")?,
+            mask: one(&self.mask, "mask")?,
+            bias: one(&self.bias, "bias")?,
+            relative_bias: one(&self.relative_bias, "relative_bias")?,
+            block_mask: self.block_mask.as_ref().map(|mask| mask.try_map(&mut convert)).transpose()?,
             offsets: try_map_pair(&self.offsets, OFFSET_NAMES, &mut convert)?,
             cache: self.cache.as_ref().map(|cache| cache.try_map(&mut convert)).transpose()?,
             rotary: self.rotary.as_ref().map(|rotary| rotary.try_map(&mut convert)).transpose()?,
@@ -70,6 +85,12 @@ impl<T> OptionalInputs<T> {
     pub fn map<'a, U>(&'a self, mut convert: impl FnMut(&'a T) -> U) -> OptionalInputs<U> {
         let Ok(converted) = self.try_map(|tensor, _| Ok::<_, Infallible>(convert(tensor)));
         converted
+    }
+
+    /// The bias or the relative bias, with its name.
+    pub fn any_bias(&self) -> Option<(&'static str, &T)> {
+        let named = |name, bias| Option::map(bias, |bias| (name, bias));
+        named("bias", self.bias.as_ref()).or(named("relative_bias", self.relative_bias.as_ref()))
     }
 
     pub(crate) fn query_offsets(&self) -> Option<&T> {
@@ -119,7 +140,7 @@ impl<T> Inputs<T> {
     }
 }
 
-fn try_map_pair<'a, T, U, E>(
+pub(crate) fn try_map_pair<'a, T, U, E>(
     pair: &'a Option<[T; 2]>,
     names: [&str; 2],
     mut convert: impl FnMut(&'a T, &str) -> Result<U, E>,

@@ -68,6 +68,48 @@ macro_rules! setters {
             self
         }
 
+        /// Lets each query see only the keys from its first number up to, but not including, its second: an i32
+        /// (batch, seqlen_q, 2) with a last stride of 1, or for packed queries (tokens, 2). The other axes may be 1, and
+        /// are then broadcast. Keys count from their sequence's first. The kernels take any numbers.
+        ///
+        /// A query sees a key only if all masks agree: this, `causal`, the window, and a boolean or a block mask.
+        pub fn key_ranges(mut self, key_ranges: $optional) -> Self {
+            self.inputs.optional.key_ranges = $wrap(key_ranges.into());
+            self
+        }
+
+        /// Hides the scores where this is false: a bool (batch, heads, seqlen_q, seqlen_k) with any strides. Any axis may
+        /// be 1, and is then broadcast. For packed queries it is (heads, tokens, keys).
+        ///
+        /// Over a cache and in a packed batch, keys count from their sequence's first, and the last axis may have any
+        /// length. Keys past its end are hidden.
+        pub fn mask(mut self, mask: $optional) -> Self {
+            self.inputs.optional.mask = $wrap(mask.into());
+            self
+        }
+
+        /// Hides all but the listed blocks. A call takes this or a boolean mask.
+        pub fn block_mask(mut self, block_mask: $crate::BlockMask<$held>) -> Self {
+            self.inputs.optional.block_mask = Some(block_mask);
+            self
+        }
+
+        /// Adds this to the scores in f32, after the scale, the cap and ALiBi. It is f32 or has the type of `q`, and has a
+        /// shape that [`Self::mask`] could have. A bias is read in place if its rows are contiguous, aligned to 16 bytes
+        /// and a multiple of 8 long. Any other is first copied into the workspace.
+        pub fn bias(mut self, bias: $optional) -> Self {
+            self.inputs.optional.bias = $wrap(bias.into());
+            self
+        }
+
+        /// In place of [`Self::bias`], one that depends only on the head and on `d = j - (i + seqlen_k - seqlen_q)`, for
+        /// query `i` and key `j`. It is (heads or 1, 2 r + 1), and entry `r + d` is added. Greater distances than `r`
+        /// take the first or the last entry.
+        pub fn relative_bias(mut self, relative_bias: $optional) -> Self {
+            self.inputs.optional.relative_bias = $wrap(relative_bias.into());
+            self
+        }
+
         /// Zeroes each probability with this `probability`, rounded to a multiple of 2^-16, and divides the others by
         /// `1 - probability`. The LSE is that without dropout.
         ///

@@ -1,8 +1,8 @@
 //! The merge on memory and streams that the caller owns.
 
 use super::plan::Plan;
-use crate::raw::{Backend, Engine, Stream, View};
-use crate::{Result, cuda, emulated};
+use crate::raw::{Engine, Stream, View, enqueue, preload};
+use crate::{Result, emulated};
 
 /// The arguments of a merge: it turns the attention of the same queries over separate sets of keys into their
 /// attention over all those keys. For each row, in f32:
@@ -49,10 +49,7 @@ impl Engine {
     /// Checks a merge and loads its kernel, as [`Engine::preload`] does for a forward pass. It touches no tensor.
     pub fn preload_merge(&self, call: &Merge) -> Result<()> {
         let plan = Plan::new(call, self.limits())?;
-        match &self.backend {
-            Backend::Cuda(gpu) => plan.launch(&mut cuda::preloader(gpu.enter()?)),
-            Backend::Emulator(_) => Ok(()),
-        }
+        preload!(self.backend, |queue| plan.launch(queue))
     }
 
     /// Queues a merge on `stream`, in the context that [`Engine::forward`] would use. It needs no workspace, and once
@@ -68,16 +65,9 @@ impl Engine {
     /// `stream` must be a live stream of this context, or one of the default streams.
     pub unsafe fn merge(&self, call: &Merge, stream: Stream) -> Result<()> {
         let plan = Plan::new(call, self.limits())?;
-        match &self.backend {
-            // SAFETY: the caller vouches for the stream and the views.
-            Backend::Cuda(gpu) => plan.launch(&mut unsafe { cuda::Launcher::new(gpu.enter()?, stream) }),
-            Backend::Emulator(emulator) => {
-                let read = call.parts.iter().flat_map(|&(out, lse)| [(out, false), (lse, false)]);
-                let views = read.chain([(call.out, true)]).chain(call.lse.map(|lse| (lse, true)));
-                let memory = views.map(|(view, writes)| emulated::region(view.address(), view.span_bytes(), writes));
-                // SAFETY: the caller vouches for these regions.
-                plan.launch(&mut unsafe { emulated::Launcher::new(emulator, memory) })
-            }
-        }
+        let read = call.parts.iter().flat_map(|&(out, lse)| [(out, false), (lse, false)]);
+        let views = read.chain([(call.out, true)]).chain(call.lse.map(|lse| (lse, true)));
+        // SAFETY: the caller vouches for the stream and the views.
+        unsafe { enqueue!(self.backend, stream, views.map(emulated::region_of), |queue| plan.launch(queue)) }
     }
 }

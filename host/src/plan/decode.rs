@@ -1,6 +1,7 @@
 //! Which sequences go to the decoding kernel, and its launch.
 
 use super::kernel::{self, resident_ctas};
+use super::lists::{Lists, Tiling};
 use super::schedule::{self, LARGEST_PACK_LOG2};
 use crate::problem::{Limits, Problem};
 use crate::queue::Queue;
@@ -109,7 +110,9 @@ fn ranges(problem: &Problem, limits: &Limits, kernel: &DecodeKernel, pairs: u32)
 pub(super) struct Decode {
     pub kernel: &'static DecodeKernel,
     pub grid: u32,
-    pub workspace_bytes: u64,
+    /// Those of the counters and the partial results.
+    split_bytes: u64,
+    lists: Option<Lists>,
     schedule: Schedule,
     partition: Partition,
     /// As [`Params`] has them, in a workspace at address 0.
@@ -132,11 +135,14 @@ impl Decode {
         let suits = |decode: &&DecodeKernel| {
             decode.kernel.family == family
                 && [decode.format, decode.cached] == [sizes.dtype, sizes.kv_dtype].map(kernel::format)
+                && kernel::suits(decode.masking, problem)
                 && decode.dim >= sizes.head_dim.max(sizes.value_dim)
                 && decode.kernel.shared_bytes <= limits.shared_bytes_per_block
         };
         let kernel = DECODE_KERNELS.iter().find(suits).ok_or_else(|| kernel::too_little_shared_memory(limits))?;
         let schedule = Schedule { most_queries, ..schedule::cut(problem, ROWS as usize, pack_log2(problem))? };
+        let (block, heads, takes) = (kernel.keys, schedule.group, [0, most_queries]);
+        let lists = Lists::new(problem, Tiling { tokens: None, block, heads, is_over_keys: false, takes })?;
         let pairs = if schedule.pairs == 0 { 0 } else { schedule.sequence_pairs() };
         let ranges = ranges(problem, limits, kernel, pairs.max(1));
         let (splits, shortest) = match options.splits {
@@ -173,7 +179,8 @@ impl Decode {
         Ok(Self {
             kernel,
             grid: ranges * pairs,
-            workspace_bytes: if is_split {
+            lists,
+            split_bytes: if is_split {
                 split_stride.saturating_mul(most_splits).saturating_add(counter_bytes)
             } else {
                 0
@@ -191,10 +198,15 @@ impl Decode {
         })
     }
 
+    pub fn workspace_bytes(&self) -> u64 {
+        self.split_bytes.saturating_add(Lists::bytes(&self.lists))
+    }
+
     /// `params` gives the parameters for a schedule.
     pub fn launch(&self, params: impl Fn(Schedule) -> Forward, workspace: u64, queue: &mut impl Queue) -> Result<()> {
-        let (forward, partials) =
+        let (mut forward, partials) =
             (params(self.schedule), Tensor { address: workspace + self.partials.address, ..self.partials });
+        forward.custom = Lists::launch(&self.lists, forward.custom, workspace + self.split_bytes, queue)?;
         let params = Params {
             forward,
             partition: self.partition,

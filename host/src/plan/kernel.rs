@@ -4,7 +4,7 @@ use super::schedule::{count_tiles, is_paged, is_uneven};
 use crate::problem::{Limits, Problem};
 use crate::{Arch, DType, Error, Result, Softmax};
 use ferroflash_kernels::arch::Format;
-use ferroflash_kernels::variants::{self, Family, ForwardKernel, Kernel, Role};
+use ferroflash_kernels::variants::{self, Family, ForwardKernel, Kernel, Masking, Role};
 
 /// The driver keeps this much of a multiprocessor's shared memory for each CTA.
 const RESERVED_BYTES: u32 = 1024;
@@ -30,11 +30,19 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
     if sizes.dtype == DType::E4m3 && options.softmax == Softmax::TensorFull {
         return Err(Error::unsupported("e4m3 queries with softmax", options.softmax, "auto, vector, tensor"));
     }
+    let masking = problem.masking();
+    if masking.is_custom() && sizes.dtype == DType::E4m3 {
+        return Err(Error::unsupported("a mask or a bias with queries of", "e4m3", "f16, bf16; the keys may be e4m3"));
+    }
+    if masking.is_custom() && options.softmax == Softmax::TensorFull {
+        return Err(Error::unsupported("a mask or a bias with softmax", options.softmax, "auto, vector, tensor"));
+    }
     let mut able = variants::forward().filter(|forward| {
         forward.format == format(sizes.dtype)
             && forward.variant.head_dim >= sizes.head_dim
             && forward.variant.value_dim >= sizes.value_dim
-            && forward.variant.drops == problem.dropout.is_some()
+            && suits(forward.variant.masking, problem)
+            && (forward.variant.drops == problem.dropout.is_some() || forward.variant.drops && masking.is_custom())
             && (forward.variant.reads_pages || !is_paged(problem))
             && forward.kernel.shared_bytes <= limits.shared_bytes_per_block
     });
@@ -49,12 +57,18 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
             let width = forward.variant.head_dim + forward.variant.value_dim;
             (
                 width,
+                (forward.variant.masking, forward.variant.drops),
                 resident_ctas(&forward.kernel, limits) < forward.kernel.min_blocks,
                 !matches!(forward.role, Role::Long | Role::Short),
                 forward.role != Role::Auto,
             )
         })
         .ok_or_else(|| too_little_shared_memory(limits))
+}
+
+/// Whether a kernel with this `masking` can serve a problem, and is not one for custom masks where there is none.
+pub(super) fn suits(masking: Masking, problem: &Problem) -> bool {
+    masking >= problem.masking() && masking.is_custom() == problem.masking().is_custom()
 }
 
 pub(super) fn too_little_shared_memory(limits: &Limits) -> Error {

@@ -1,6 +1,6 @@
 //! Queues a plan's kernels, with the parameters that they share.
 
-use super::Plan;
+use super::{Plan, bias};
 use crate::problem::Problem;
 use crate::queue::Queue;
 use crate::{DType, Result};
@@ -9,16 +9,17 @@ use ferroflash_kernels::params::{Dropout, Forward, Fp8, Schedule, ScoreMod, Tens
 impl Plan {
     /// Queues the problem that this plan was made for.
     pub(crate) fn launch(&self, problem: &Problem, workspace: u64, queue: &mut impl Queue) -> Result<()> {
-        let [of_tiles, rotated, _] = self.workspace_parts();
+        let [of_tiles, rotated, of_masks, _] = self.workspace_parts();
         let q = match &self.append {
             Some(append) => append.launch(problem, workspace + of_tiles, queue)?,
             None => problem.q,
         };
-        let params = |schedule| Forward { q, ..params(problem, schedule) };
+        let (custom, bias) = self.masks.launch(problem, workspace + of_tiles + rotated, queue)?;
+        let params = |schedule| Forward { q, custom, bias, ..params(problem, schedule) };
         if let Some(tiles) = self.tiles() {
             tiles.launch(problem, params, workspace, queue)?;
         }
-        self.decode().map_or(Ok(()), |decode| decode.launch(params, workspace + of_tiles + rotated, queue))
+        self.decode().map_or(Ok(()), |decode| decode.launch(params, workspace + of_tiles + rotated + of_masks, queue))
     }
 }
 
@@ -50,11 +51,14 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
             writes_bf16: (problem.out_dtype == DType::Bf16).into(),
             ..Fp8::default()
         },
+        custom: Default::default(),
+        bias: Default::default(),
     }
 }
 
 pub(super) fn score_mod(problem: &Problem) -> ScoreMod {
-    ScoreMod::new(problem.scale, problem.softcap, problem.alibi, problem.alibi_batch_stride, problem.sinks)
+    let scale = if problem.masks.bias.is_none() || bias::has_score_mod(problem) { problem.scale } else { 1.0 };
+    ScoreMod::new(scale, problem.softcap, problem.alibi, problem.alibi_batch_stride, problem.sinks)
 }
 
 pub(super) fn window(problem: &Problem) -> Window {

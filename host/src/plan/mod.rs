@@ -2,10 +2,14 @@
 
 mod append;
 mod backward;
+mod bias;
 mod decode;
 mod kernel;
 mod launch;
+mod lists;
+pub(crate) mod map;
 mod maps;
+mod masks;
 mod overrides;
 mod schedule;
 mod tiles;
@@ -19,12 +23,14 @@ use crate::{Arch, Error, Result, Softmax};
 use append::Append;
 use decode::Decode;
 use ferroflash_kernels::variants::{ForwardKernel, Kernel, MaxPolicy, RowSum};
+use masks::Masks;
 use tiles::Tiles;
 
 /// How a call will run. Where it takes both the main kernel and the one for decoding, the methods describe the first.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
     append: Option<Append>,
+    masks: Masks,
     work: Work,
 }
 
@@ -50,7 +56,7 @@ pub(crate) fn plan(problem: &Problem, limits: &Limits) -> Result<Plan> {
             Decode::new(problem, limits, family, queries)?,
         ),
     };
-    let plan = Plan { append: Append::new(problem)?, work };
+    let plan = Plan { append: Append::new(problem)?, masks: Masks::new(problem)?, work };
     match plan.workspace_parts().iter().try_fold(0u64, |sum, &bytes| sum.checked_add(bytes)) {
         Some(bytes) if bytes <= isize::MAX as u64 => Ok(plan),
         _ => Err(Error::unsupported("a workspace of", "2^63 bytes or more", "smaller problems")),
@@ -101,12 +107,13 @@ impl Plan {
         self.tiles().map(|tiles| tiles.forward)
     }
 
-    /// The bytes of the main kernel's counters and transposed values, of the rotated queries, and of the splits'
-    /// partial results, in their order. Each is a multiple of 16.
-    fn workspace_parts(&self) -> [u64; 3] {
+    /// The bytes of the main kernel's counters and transposed values or lists, of the rotated queries, of the masks,
+    /// and of decoding's lists and partial results, in their order. Each is a multiple of 16.
+    fn workspace_parts(&self) -> [u64; 4] {
         let (tiles, append) =
             (self.tiles().map(Tiles::workspace_bytes), self.append.map(|append| append.workspace_bytes));
-        [tiles, append, self.decode().map(|decode| decode.workspace_bytes)].map(Option::unwrap_or_default)
+        [tiles, append, Some(self.masks.bytes()), self.decode().map(Decode::workspace_bytes)]
+            .map(Option::unwrap_or_default)
     }
 
     fn main(&self) -> &'static Kernel {

@@ -1,6 +1,6 @@
 //! Cuts a problem into tiles.
 
-use crate::problem::Problem;
+use crate::problem::{Limits, Problem};
 use crate::sizes::Sizes;
 use crate::{Error, Result};
 use ferroflash_kernels::params::{Cache, Divisor, Offsets, Schedule};
@@ -17,6 +17,7 @@ pub(super) fn is_uneven(problem: &Problem) -> bool {
         || problem.options.window != (None, None)
         || problem.offsets.is_some()
         || problem.cache.is_some()
+        || problem.has_custom_mask()
 }
 
 /// The (batch, head) pairs, and the tiles in each, for tiles of so many `rows` that hold `2^pack_log2` heads.
@@ -59,6 +60,8 @@ pub(super) fn cut(problem: &Problem, rows: usize, pack_log2: u32) -> Result<Sche
         group_pairs: (sizes.heads / sizes.kv_heads).div_ceil(1 << pack_log2) as u32,
         last_group_pairs: 0,
         ascends: 0,
+        run_pairs: 0,
+        first_slot: 0,
     })
 }
 
@@ -73,6 +76,35 @@ pub(super) fn regrouped(schedule: Schedule, pairs: u32, last: u32) -> Schedule {
 pub(super) fn balanced(schedule: Schedule, is_uneven: bool, at_once: u32) -> Schedule {
     let last = if is_uneven { (2 * at_once).div_ceil(schedule.pair_tiles.max(1)) } else { 1 };
     regrouped(schedule, schedule.group.div_ceil(1 << schedule.pack_log2), last)
+}
+
+/// How tiles are ordered so that those which share a large bias read it at the same time.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sharing {
+    /// Whether a head's pairs follow each other through the batch, and not a sequence's through its heads.
+    pub is_batch_inner: bool,
+    group_pairs: u32,
+}
+
+impl Sharing {
+    pub fn new(problem: &Problem, limits: &Limits) -> Option<Self> {
+        let (sizes, bias) = (&problem.sizes, problem.masks.bias.filter(|bias| !bias.is_relative)?);
+        let [batch, heads, queries, keys] = bias.numbers.extents;
+        let bytes = ((heads * queries) as u64).saturating_mul(keys as u64 * if bias.is_f32 { 4 } else { 2 });
+        let is_batch_inner = heads > 1;
+        let sharers = if is_batch_inner { sizes.batch / batch } else { sizes.heads };
+        // The pairs of a group keep their other operands in L2 meanwhile.
+        let operands = 2 * sizes.seqlen_q.max(sizes.seqlen_k) as u64 * (sizes.head_dim + sizes.value_dim) as u64;
+        let group_pairs = (sharers as u64).min(limits.l2_bytes / 3 / operands).max(2) as u32;
+        (bytes > limits.l2_bytes / 8 && sharers > 1 && problem.offsets.is_none())
+            .then_some(Self { is_batch_inner, group_pairs })
+    }
+
+    /// A [`balanced`] schedule in this order.
+    pub fn arrange(sharing: Option<Self>, schedule: Schedule) -> Schedule {
+        let Some(Self { is_batch_inner, group_pairs }) = sharing else { return schedule };
+        Schedule { run_pairs: is_batch_inner.into(), ..regrouped(schedule, group_pairs, schedule.last_group_pairs) }
+    }
 }
 
 /// The problem with its queries and keys exchanged, as far as a schedule knows them.

@@ -1,6 +1,7 @@
 //! The launch of the main forward kernel, which takes whole tiles of queries.
 
-use super::schedule::{self, LARGEST_PACK_LOG2, is_paged, is_uneven};
+use super::lists::{self, Lists, Tiling};
+use super::schedule::{self, LARGEST_PACK_LOG2, Sharing, is_paged, is_uneven};
 use super::transpose::Transpose;
 use super::{kernel, maps};
 use crate::problem::{Limits, Problem};
@@ -22,6 +23,7 @@ pub(super) struct Tiles {
     is_dynamic: bool,
     counts_redone: bool,
     transpose: Option<Transpose>,
+    lists: Option<Lists>,
 }
 
 impl Tiles {
@@ -45,14 +47,26 @@ impl Tiles {
                 schedule::balanced(schedule, is_uneven(problem), limits.multiprocessors * forward.kernel.min_blocks)
             }
         };
+        let schedule = Sharing::arrange(Sharing::new(problem, limits), schedule);
+        let (tokens, block, takes) = (Some(schedule.tile_tokens), forward.variant.keys, [fewest_queries, u32::MAX]);
+        let lists = Lists::new(problem, Tiling { tokens, block, heads: 1, is_over_keys: false, takes })?;
         let counts_redone = problem.options.overrides.counts_redone;
         let transposes = problem.sizes.dtype == DType::E4m3 && schedule.tiles() > 0;
         let transpose = transposes.then(|| Transpose::new(problem, forward.variant.keys)).transpose()?;
-        Ok(Self { forward, grid: schedule.tiles().min(max_grid), schedule, is_dynamic, counts_redone, transpose })
+        Ok(Self {
+            forward,
+            grid: schedule.tiles().min(max_grid),
+            schedule,
+            is_dynamic,
+            counts_redone,
+            transpose,
+            lists,
+        })
     }
 
     pub fn workspace_bytes(&self) -> u64 {
-        self.counter_bytes().saturating_add(self.transpose.map_or(0, |transpose| transpose.workspace_bytes()))
+        let transposed = self.transpose.map_or(0, |transpose| transpose.workspace_bytes());
+        (self.counter_bytes() + Lists::bytes(&self.lists)).saturating_add(transposed)
     }
 
     fn counter_bytes(&self) -> u64 {
@@ -80,6 +94,7 @@ impl Tiles {
         if self.counter_bytes() > 0 {
             queue.zero(workspace, WORKSPACE_WORDS)?;
         }
+        params.custom = Lists::launch(&self.lists, params.custom, workspace + self.counter_bytes(), queue)?;
         let mut maps = Maps::default();
         if self.forward.kernel.family == Family::Sm90 {
             let values = match &self.transpose {
@@ -104,8 +119,8 @@ impl Tiles {
 /// As few heads in a tile as give the fewest tiles. Which rows share a warp can change their rounding, so for batch
 /// invariance it depends on the heads alone.
 fn pack_log2(problem: &Problem, rows: usize) -> u32 {
-    // Dropout's random words are shared by adjacent rows, which must be adjacent tokens.
-    if problem.dropout.is_some() {
+    // Dropout's random words are shared by adjacent rows, which must be adjacent tokens. And a list is of one head.
+    if problem.dropout.is_some() || lists::varies(problem)[1] {
         return 0;
     }
     if problem.options.batch_invariant {

@@ -15,6 +15,7 @@ pub struct Backward {
     pub(super) gradients: [View; 3],
     pub(super) dlse: Option<View>,
     pub(super) dsinks: Option<View>,
+    pub(super) dbias: Option<View>,
     pub(super) is_partial: bool,
 }
 
@@ -22,7 +23,7 @@ impl Backward {
     /// The gradients of a `forward` call that has run with an LSE and without a cache. Of its options, the family
     /// and the margin apply here too; the softmax mode and the splits only concern the forward pass.
     pub fn new(forward: Forward, dout: View, dq: View, dk: View, dv: View) -> Self {
-        Self { forward, dout, gradients: [dq, dk, dv], dlse: None, dsinks: None, is_partial: false }
+        Self { forward, dout, gradients: [dq, dk, dv], dlse: None, dsinks: None, dbias: None, is_partial: false }
     }
 
     /// Adds a gradient that arrives through the LSE: a contiguous f32 of its shape.
@@ -33,6 +34,12 @@ impl Backward {
     /// Also writes the gradient of the sinks: a contiguous f32 (heads).
     pub fn dsinks(self, dsinks: impl Into<Option<View>>) -> Self {
         Self { dsinks: dsinks.into(), ..self }
+    }
+
+    /// Also writes the gradient of the bias or of the relative bias, in its shape and type, and with a last stride of 1.
+    /// It is summed over each axis that is 1, in a fixed order. The batch must not be packed.
+    pub fn dbias(self, dbias: impl Into<Option<View>>) -> Self {
+        Self { dbias: dbias.into(), ..self }
     }
 
     /// Says that the output and the LSE cover more keys than the call has, as after a merge. `dq` is then these keys'
@@ -54,6 +61,6 @@ impl Backward {
     }
 
     pub(super) fn outputs(&self) -> impl Iterator<Item = View> {
-        self.gradients.into_iter().chain(self.dsinks)
+        self.gradients.into_iter().chain(self.dsinks).chain(self.dbias)
     }
 }

@@ -127,8 +127,18 @@ impl Engine {
     #[doc(hidden)]
     pub fn prepare_backward<'a>(&'a self, call: &'a Backward) -> Result<Prepared<'a>> {
         let (problem, gradients) = validate::backward(call)?;
-        let pass = Pass::Backward(call, BackwardPlan::new(&problem, self.limits())?, gradients);
+        let pass = Pass::Backward(call, BackwardPlan::new(&problem, &gradients, self.limits())?, gradients);
         Ok(Prepared { backend: &self.backend, problem, pass })
+    }
+
+    /// Checks a call, then waits for `stream`, reads its offsets, lengths, page numbers, key ranges and block lists
+    /// back, and names the first that is out of range. Nothing else reads them on the host.
+    ///
+    /// # Safety
+    /// The context that [`Engine::forward`] would use can read those tensors, and `stream` is as there.
+    pub unsafe fn check(&self, call: &Forward, stream: Stream) -> Result<()> {
+        // SAFETY: the contracts are the same.
+        unsafe { self.prepare(call)?.check(stream) }
     }
 
     /// The size of the [`Workspace`] that a call needs.
@@ -163,8 +173,8 @@ impl Engine {
 
     /// As [`Engine::plan`], for a backward pass.
     pub fn plan_backward(&self, call: &Backward) -> Result<BackwardPlan> {
-        let (problem, _) = validate::backward(call)?;
-        BackwardPlan::new(&problem, self.limits())
+        let (problem, gradients) = validate::backward(call)?;
+        BackwardPlan::new(&problem, &gradients, self.limits())
     }
 
     /// As [`Engine::preload`], for a backward pass.

@@ -1,5 +1,6 @@
-//! The offsets, lengths and page numbers of a call, copied to the host and checked.
+//! The offsets, lengths, page numbers, key ranges and block lists of a call, copied to the host and checked.
 
+use super::mask_lists::{MaskLists, Shaped};
 use crate::Cache;
 use crate::error::{Result, require};
 use crate::inputs::{Inputs, OFFSET_NAMES};
@@ -11,16 +12,22 @@ pub(crate) struct Lists {
     pub query_offsets: Option<Vec<i32>>,
     pub key_offsets: Option<Vec<i32>>,
     pub cache: Option<Cache<Vec<i32>>>,
+    pub masks: MaskLists,
 }
 
 impl Lists {
     /// Names the first number that a kernel would have to force into bounds. `read` gives a list in row-major order.
-    pub fn read<T: Copy>(inputs: &Inputs<T>, sizes: Sizes, read: impl Fn(T) -> Result<Vec<i32>>) -> Result<Self> {
+    pub fn read<T: Copy + Shaped>(
+        inputs: &Inputs<T>,
+        sizes: Sizes,
+        read: impl Fn(T) -> Result<Vec<i32>>,
+    ) -> Result<Self> {
         let lists = Self {
             sizes,
             query_offsets: inputs.optional.query_offsets().copied().map(&read).transpose()?,
             key_offsets: inputs.optional.offsets.map(|[_, keys]| read(keys)).transpose()?,
             cache: inputs.optional.cache.map(|cache| cache.try_map(|&list, _| read(list))).transpose()?,
+            masks: MaskLists::read(&inputs.optional, &read)?,
         };
         let offsets = [(&lists.query_offsets, sizes.seqlen_q), (&lists.key_offsets, sizes.seqlen_k)];
         for (name, (offsets, tokens)) in OFFSET_NAMES.iter().zip(offsets) {
@@ -29,7 +36,7 @@ impl Lists {
         if let Some(cache) = &lists.cache {
             (0..sizes.batch).try_for_each(|sequence| lists.check_cached(cache, sequence))?;
         }
-        Ok(lists)
+        lists.masks.check(&lists).map(|()| lists)
     }
 
     /// A sequence's tokens in `q`.

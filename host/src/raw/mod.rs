@@ -4,9 +4,12 @@
 //! [`View`], gather them in a [`Forward`], and hand that to an [`Engine`].
 
 mod backward;
+mod check;
 mod engine;
 mod forward;
 mod lists;
+mod mask_lists;
+pub(crate) mod masks;
 mod prepared;
 pub(crate) mod shapes;
 pub(crate) mod validate;
@@ -18,6 +21,8 @@ pub(crate) use engine::Backend;
 pub use engine::{Engine, Stream, Workspace};
 pub use forward::Forward;
 pub(crate) use lists::{Lists, check_offsets};
+pub(crate) use mask_lists::Shaped;
 #[doc(hidden)]
 pub use prepared::Prepared;
+pub(crate) use prepared::{enqueue, preload};
 pub use view::View;

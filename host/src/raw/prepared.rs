@@ -1,10 +1,43 @@
 //! A call between its planning and its launch.
 
-use super::{Backend, Backward, Forward, Stream, View, Workspace};
+use super::check::read_list;
+use super::{Backend, Backward, Forward, Lists, Stream, View, Workspace};
 use crate::problem::{Gradients, Problem};
 use crate::queue::{DryRun, Queue};
-use crate::{BackwardPlan, Plan, Result, cuda, emulated};
+use crate::{BackwardPlan, Plan, Result, emulated};
 use ferroflash_emulator::Region;
+
+/// Evaluates `work` with the queue of a backend, for which the caller vouches. Only the emulator evaluates the
+/// `regions` that the work may touch. It is a macro, since each backend's queue has a type of its own.
+macro_rules! enqueue {
+    ($backend:expr, $stream:expr, $regions:expr, |$queue:ident| $work:expr) => {
+        match &$backend {
+            $crate::raw::Backend::Cuda(gpu) => {
+                let $queue = &mut $crate::cuda::Launcher::new(gpu.enter()?, $stream);
+                $work
+            }
+            $crate::raw::Backend::Emulator(emulator) => {
+                let $queue = &mut $crate::emulated::Launcher::new(emulator, $regions);
+                $work
+            }
+        }
+    };
+}
+pub(crate) use enqueue;
+
+/// Loads the kernels that `work` would launch.
+macro_rules! preload {
+    ($backend:expr, |$queue:ident| $work:expr) => {
+        match &$backend {
+            $crate::raw::Backend::Cuda(gpu) => {
+                let $queue = &mut $crate::cuda::preloader(gpu.enter()?);
+                $work
+            }
+            $crate::raw::Backend::Emulator(_) => Ok(()),
+        }
+    };
+}
+pub(crate) use preload;
 
 /// A call that is checked and planned.
 pub struct Prepared<'a> {
@@ -46,22 +79,23 @@ impl Prepared<'_> {
     pub unsafe fn launch(&self, workspace: Workspace, stream: Stream) -> Result<()> {
         let bytes = self.workspace_bytes();
         let address = workspace.address(bytes)?;
-        match self.backend {
-            // SAFETY: the caller vouches for the stream, and for the memory that the plan touches.
-            Backend::Cuda(gpu) => self.queue(address, &mut unsafe { cuda::Launcher::new(gpu.enter()?, stream) }),
-            Backend::Emulator(emulator) => {
-                let memory = self.regions().into_iter().chain([emulated::region(address, bytes as u64, true)]);
-                // SAFETY: the caller vouches for these regions.
-                self.queue(address, &mut unsafe { emulated::Launcher::new(emulator, memory) })
-            }
-        }
+        let regions = || self.regions().into_iter().chain([emulated::region(address, bytes as u64, true)]);
+        // SAFETY: the caller vouches for the stream, and for the memory that the plan touches.
+        unsafe { enqueue!(self.backend, stream, regions(), |queue| self.queue(address, queue)) }
+    }
+
+    /// As [`Engine::check`](super::Engine::check).
+    ///
+    /// # Safety
+    /// Likewise.
+    pub unsafe fn check(&self, stream: Stream) -> Result<()> {
+        let (Pass::Forward(call, _) | Pass::Backward(Backward { forward: call, .. }, ..)) = self.pass;
+        // SAFETY: the caller vouches for the stream and the lists.
+        Lists::read(&call.inputs, self.problem.sizes, |list| unsafe { read_list(self.backend, list, stream) }).map(drop)
     }
 
     pub(super) fn preload(&self) -> Result<()> {
-        match self.backend {
-            Backend::Cuda(gpu) => self.queue(0, &mut cuda::preloader(gpu.enter()?)),
-            Backend::Emulator(_) => Ok(()),
-        }
+        preload!(self.backend, |queue| self.queue(0, queue))
     }
 
     fn queue(&self, workspace: u64, queue: &mut impl Queue) -> Result<()> {
@@ -78,6 +112,6 @@ impl Prepared<'_> {
             Pass::Backward(call, ..) => (call.inputs().collect(), call.outputs().collect()),
         };
         let views = inputs.into_iter().map(|view| (view, false)).chain(outputs.into_iter().map(|view| (view, true)));
-        views.map(|(view, is_writable)| emulated::region(view.address(), view.span_bytes(), is_writable)).collect()
+        views.map(emulated::region_of).collect()
     }
 }

@@ -82,7 +82,7 @@ impl Inputs<View> {
             );
             expect("rng_state", state, DType::I64, &[2])?;
         }
-        Ok(sizes)
+        super::masks::check_shapes(optional, &sizes).map(|()| sizes)
     }
 }
 

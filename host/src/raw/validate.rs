@@ -1,7 +1,7 @@
 //! Turns a call into a [`Problem`], or says what is wrong with it. Only a refusal allocates.
 
 use super::shapes::expect;
-use super::{Backward, Forward, View};
+use super::{Backward, Forward, View, masks};
 use crate::DType;
 use crate::error::{Error, Result, require};
 use crate::inputs::{CACHE_NAMES, DESCALE_NAMES, Inputs, OFFSET_NAMES, OptionalInputs};
@@ -54,6 +54,7 @@ fn problem(call: &Forward) -> Result<Problem> {
             .filter(|&(p, _)| p > 0.0)
             .map(|(p, state)| Ok((p, list("rng_state", &state)?)))
             .transpose()?,
+        masks: masks::masks(&inputs.optional, &sizes)?,
         softcap: call.options.checked_softcap()?,
         scale: call.options.scale_for(head_dim)?,
     };
@@ -90,6 +91,7 @@ pub(super) fn backward(call: &Backward) -> Result<(Problem, Gradients)> {
         dlse: call.dlse.map_or(Ok(0), |view| lse("dlse", &view, sizes))?,
         inputs: [gradient("dq", dq, &inputs.q)?, gradient("dk", dk, &inputs.k)?, gradient("dv", dv, &inputs.v)?],
         dsinks: call.dsinks.map_or(Ok(0), dsinks)?,
+        dbias: call.dbias.map_or(Ok(None), |view| masks::dbias(&view, &inputs.optional, sizes))?,
         has_all_keys: !call.is_partial,
     };
     Ok((problem, gradients))
@@ -167,7 +169,7 @@ pub(crate) fn operand(name: &str, view: &View) -> Result<Operand> {
 }
 
 /// The address of numbers that are adjacent along their last axis, or 0 if there are none.
-fn list(name: &str, view: &View) -> Result<u64> {
+pub(super) fn list(name: &str, view: &View) -> Result<u64> {
     if view.is_empty() {
         return Ok(0);
     }
@@ -190,15 +192,19 @@ fn descale(name: &str, view: Option<&View>) -> Result<Descale> {
 }
 
 fn lse(name: &str, view: &View, sizes: &Sizes) -> Result<u64> {
-    expect(name, view, DType::F32, &sizes.lse())?;
+    expect(name, view, DType::F32, &sizes.lse()).and_then(|()| compact(name, view))
+}
+
+/// The address of numbers that lie in row-major order without gaps, or 0 if there are none.
+pub(super) fn compact(name: &str, view: &View) -> Result<u64> {
     if view.is_empty() {
         return Ok(0);
     }
-    let compact = View::contiguous(0, DType::F32, view.shape())?;
+    let compact = View::contiguous(0, view.dtype(), view.shape())?;
     let (strides, wanted) = (view.strides(), compact.strides());
     let is_compact = (0..strides.len()).all(|axis| view.shape()[axis] == 1 || strides[axis] == wanted[axis]);
     require!(is_compact, "the list of strides of {name}", "{strides:?}", "{wanted:?}");
-    aligned(name, view.address(), size_of::<f32>() as u64)
+    aligned(name, view.address(), view.dtype().bytes() as u64)
 }
 
 /// Whether each axis, taken in order of stride, steps over all that the smaller ones cover.

@@ -90,6 +90,17 @@ impl View {
         self.span
     }
 
+    /// Where each element is, counted in elements from the first, in row-major order.
+    pub(crate) fn offsets(self) -> impl Iterator<Item = usize> {
+        (0..self.shape().iter().product()).map(move |index: usize| {
+            let axes = self.shape().iter().zip(self.strides()).rev();
+            axes.fold((index, 0), |(rest, sum), (extent, &stride)| {
+                (rest / extent, sum + rest % extent * stride as usize)
+            })
+            .1
+        })
+    }
+
     /// Checks that `data` has the size of this contiguous view.
     pub(crate) fn expect_data(&self, data: &[u8]) -> Result<()> {
         let (given, needed, dtype, shape) = (data.len() as u64, self.span, self.dtype, self.shape());

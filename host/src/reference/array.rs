@@ -1,6 +1,6 @@
 //! Tensors in host memory.
 
-use crate::raw::View;
+use crate::raw::{Shaped, View};
 use crate::{DType, Element, Result};
 
 /// A borrowed array on the host, with the axes that [`raw::Forward`](crate::raw::Forward) gives its argument.
@@ -46,16 +46,31 @@ impl<'a> Array<'a> {
         Ok(())
     }
 
-    /// All elements of an array of one or two axes, whose type is `T`.
+    /// All elements in row-major order. Their type is `T`.
     pub(super) fn elements<T: Element>(&self) -> Vec<T> {
-        self.bytes.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
+        self.view.offsets().map(|offset| self.element(offset)).collect()
     }
 
-    /// One element of an array of two axes, or of one that stands for the second.
-    pub(super) fn number(&self, index: [usize; 2]) -> f32 {
+    /// The element so many after the first in memory.
+    pub(super) fn element<T: Element>(&self, offset: usize) -> T {
+        bytemuck::pod_read_unaligned(&self.bytes[offset * size_of::<T>()..][..size_of::<T>()])
+    }
+
+    /// Where the element at `index` is. The array has the last of those axes, and those of extent 1 are broadcast.
+    pub(super) fn offset(&self, index: &[usize]) -> usize {
+        let axes = self.view.shape().iter().zip(self.view.strides()).rev();
+        index
+            .iter()
+            .rev()
+            .zip(axes)
+            .map(|(i, (&extent, &stride))| if extent == 1 { 0 } else { i * stride as usize })
+            .sum()
+    }
+
+    /// The element at an [`Self::offset`]'s index.
+    pub(super) fn number<const N: usize>(&self, index: [usize; N]) -> f32 {
         let (dtype, mut number) = (self.view.dtype(), [0.0]);
-        let place: usize = index.iter().rev().zip(self.view.strides().iter().rev()).map(|(i, &n)| i * n as usize).sum();
-        dtype.widen(&self.bytes[place * dtype.bytes()..], &mut number);
+        dtype.widen(&self.bytes[self.offset(&index) * dtype.bytes()..], &mut number);
         number[0]
     }
 
@@ -65,5 +80,11 @@ impl<'a> Array<'a> {
         let strides = self.view.strides().iter().rev().skip(1);
         let first: usize = index.iter().rev().zip(strides).map(|(index, &stride)| index * stride as usize).sum();
         dtype.widen(&self.bytes[first * dtype.bytes()..], into);
+    }
+}
+
+impl Shaped for Array<'_> {
+    fn extents(&self) -> &[usize] {
+        self.shape()
     }
 }

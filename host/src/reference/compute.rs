@@ -19,7 +19,7 @@ const SCORES: usize = 1 << 22;
 /// A call that is ready to compute, and the count of its progress.
 pub(super) struct Forward<'a> {
     vectors: Vectors<'a>,
-    pub score_mod: ScoreMod,
+    pub score_mod: ScoreMod<'a>,
     done: AtomicU64,
     total: u64,
 }
@@ -68,7 +68,8 @@ impl<'a> Forward<'a> {
 pub(super) struct Logits {
     /// The position of the first key that it sees.
     pub first: usize,
-    pub keys: Vec<f64>,
+    /// Each is exact, then plain.
+    pub keys: Vec<[f64; 2]>,
     pub sink: Option<f64>,
     /// In e4m3, about the largest partial sum of any of its scaled dot products.
     reach: f64,
@@ -76,13 +77,17 @@ pub(super) struct Logits {
 
 impl Logits {
     /// That of the key at `position`, if the row sees it.
-    pub fn at(&self, position: usize) -> Option<f64> {
-        self.keys.get(position.checked_sub(self.first)?).copied()
+    pub fn at(&self, position: usize) -> Option<[f64; 2]> {
+        self.keys.get(position.checked_sub(self.first)?).copied().filter(Self::is_visible)
+    }
+
+    pub fn is_visible([exact, _]: &[f64; 2]) -> bool {
+        *exact != f64::NEG_INFINITY
     }
 
     /// The sink is not a score, so it is never rounded.
-    fn normaliser(&self, round: impl Fn(f64) -> f64) -> Normaliser {
-        Normaliser::of(self.keys.iter().map(|&logit| round(logit)).chain(self.sink))
+    fn normalisers(&self) -> [Normaliser; 2] {
+        [0, 1].map(|kind| Normaliser::of(self.keys.iter().map(|logits| logits[kind]).chain(self.sink)))
     }
 }
 
@@ -90,7 +95,7 @@ impl Logits {
 pub(super) struct Pass<'a> {
     vectors: Vectors<'a>,
     pub sizes: &'a Sizes,
-    score_mod: &'a ScoreMod,
+    score_mod: &'a ScoreMod<'a>,
     block: &'a [Placed],
     kv_head: usize,
 }
@@ -143,9 +148,10 @@ impl Pass<'_> {
             _ => round(x),
         };
         let zeros = || vec![0.0; self.sizes.value_dim];
-        let start = |(Placed { row, keys, .. }, logits): (&Placed, &Logits)| {
-            let normalisers = [logits.normaliser(|x| x), logits.normaliser(round)];
-            let (lse, keys) = (normalisers[0].lse(), keys.len());
+        let start = |(Placed { row, .. }, logits): (&Placed, &Logits)| {
+            let normalisers = logits.normalisers();
+            let (lse, keys) =
+                (normalisers[0].lse(), logits.keys.iter().filter(|logits| Logits::is_visible(logits)).count());
             let logit_doubt = logits.reach * self.sizes.head_dim as f64 / f64::from(1 << 14);
             ExpectedRow { row: *row, out: zeros(), plain: zeros(), lse, keys, normalisers, tf32: None, logit_doubt }
         };
@@ -154,13 +160,13 @@ impl Pass<'_> {
         for position in self.positions() {
             let value = self.value(position, &mut vector);
             for ((result, logits), placed) in results.iter_mut().zip(logits).zip(self.block) {
-                if let Some(logit) = logits.at(position) {
+                if let Some([logit, plain_logit]) = logits.at(position) {
                     let ([exact, plain], dropout_factor) =
                         (result.normalisers, self.score_mod.dropout_factor(placed, position));
                     add_scaled(&mut result.out, dropout_factor * exact.probability(logit), value);
                     add_scaled(
                         &mut result.plain,
-                        round_probability(dropout_factor * plain.probability(round(logit)), plain),
+                        round_probability(dropout_factor * plain.probability(plain_logit), plain),
                         value,
                     );
                 }

@@ -19,6 +19,7 @@ mod backward;
 mod compare;
 mod compute;
 mod dropout;
+mod masks;
 #[cfg(test)]
 mod option_tests;
 mod score_mod;
@@ -75,8 +76,8 @@ enum Selection {
 
 /// A forward pass to compute in `f64`, with the shapes of [`raw::Forward`](crate::raw::Forward) and any head dim.
 ///
-/// Where a kernel would force offsets, lengths or pages into bounds, this refuses them. It rounds rotated queries and
-/// keys to their type, and draws the kernels' dropout mask.
+/// Where a kernel would force the numbers of a list into bounds, this refuses them. It rounds rotated queries and keys to
+/// their type, adds a bias in f32, and draws the kernels' dropout mask.
 #[must_use]
 pub struct Reference<'a> {
     inputs: Inputs<Array<'a>>,

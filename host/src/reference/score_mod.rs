@@ -2,12 +2,13 @@
 
 use super::Reference;
 use super::dropout::Dropout;
+use super::masks::Masks;
 use super::sequence::Placed;
-use crate::Result;
 use crate::sizes::Sizes;
+use crate::{DType, Result};
 
 /// The options that act on single scores.
-pub(super) struct ScoreMod {
+pub(super) struct ScoreMod<'a> {
     pub scale: f64,
     softcap: f64,
     heads: usize,
@@ -15,25 +16,37 @@ pub(super) struct ScoreMod {
     slopes: Vec<f32>,
     sinks: Vec<f32>,
     dropout: Option<Dropout>,
+    pub masks: Masks<'a>,
+    /// That to which a plain logit is rounded.
+    dtype: DType,
 }
 
-impl ScoreMod {
-    pub fn of(call: &Reference, sizes: &Sizes) -> Result<Self> {
+impl<'a> ScoreMod<'a> {
+    pub fn of(call: &'a Reference, sizes: &Sizes) -> Result<Self> {
         let [slopes, sinks] = [call.inputs.optional.alibi_slopes, call.inputs.optional.sinks]
             .map(|array| array.map_or(Vec::new(), |list| list.elements()));
         let (scale, softcap) = (call.options.scale_for(sizes.head_dim)?.into(), call.options.checked_softcap()?.into());
-        Ok(Self { scale, softcap, heads: sizes.heads, slopes, sinks, dropout: Dropout::of(call) })
+        let (masks, dtype) = (Masks { optional: &call.inputs.optional }, sizes.dtype.output());
+        Ok(Self { scale, softcap, heads: sizes.heads, slopes, sinks, dropout: Dropout::of(call), masks, dtype })
     }
 
-    /// The logit, and its derivative by the scaled product.
-    pub fn logit(&self, product: f64, placed: &Placed, position: usize) -> (f64, f64) {
+    /// The exact and the plain logit of one of [`Placed::keys`], and their derivative by the scaled product. They are -inf
+    /// if the key is hidden.
+    pub fn logit(&self, product: f64, placed: &Placed, position: usize) -> ([f64; 2], f64) {
+        if !self.masks.shows(placed, position) {
+            return ([f64::NEG_INFINITY; 2], 0.0);
+        }
         let scaled = self.scale * product;
         let tanh = (self.softcap > 0.0).then(|| (scaled / self.softcap).tanh());
         let (capped, derivative) = tanh.map_or((scaled, 1.0), |tanh| (self.softcap * tanh, 1.0 - tanh * tanh));
         let first = if self.slopes.len() > self.heads { placed.sequence.index * self.heads } else { 0 };
         let distance = placed.diagonal.abs_diff(position as i64) as f64;
         let slope = self.slopes.get(first + placed.row.head);
-        (slope.map_or(capped, |&slope| capped - f64::from(slope) * distance), derivative)
+        let (score, bias) =
+            (slope.map_or(capped, |&slope| capped - f64::from(slope) * distance), self.masks.bias(placed, position));
+        // The rounding of this sum is what gives a row that is masked by -1e9 equal probabilities.
+        let biased = |score: f64| bias.map_or(score, |bias| DType::F32.round(score + f64::from(bias)));
+        ([score, self.dtype.round(score)].map(biased), derivative)
     }
 
     /// A sink of -inf weighs nothing, and is none.
@@ -56,6 +69,7 @@ pub(super) struct Normaliser {
 
 impl Normaliser {
     pub fn of(logits: impl Iterator<Item = f64> + Clone) -> Self {
+        let logits = logits.filter(|&logit| logit != f64::NEG_INFINITY);
         let max = logits.clone().fold(f64::NEG_INFINITY, f64::max);
         Self { max, sum: logits.map(|logit| (logit - max).exp()).sum() }
     }

@@ -3,6 +3,7 @@
 use super::Row;
 use crate::Options;
 use crate::raw::Lists;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// One sequence's part of the tensors.
@@ -27,25 +28,33 @@ impl Sequence {
     }
 }
 
+/// Under a block mask: the block size, and the pattern, if any, of each block that a row sees.
+pub(super) type Blocks = (usize, BTreeMap<usize, Option<usize>>);
+
 /// A row within its sequence.
 pub(super) struct Placed {
     pub row: Row,
     pub sequence: Sequence,
     /// The position of the key that it lines up with, which may lie before the first.
     pub diagonal: i64,
-    /// The positions of the keys that it sees.
+    /// The positions of the keys that the window and its key range leave to it.
     pub keys: Range<usize>,
+    pub blocks: Option<Blocks>,
 }
 
 impl Placed {
     /// A packed row outside all sequences sees no key.
     pub fn new(row: Row, lists: &Lists, options: &Options) -> Self {
         let Some(sequence) = Sequence::holding(row, lists.query_offsets.as_deref(), lists) else {
-            return Self { row, sequence: Sequence::default(), diagonal: 0, keys: 0..0 };
+            return Self { row, sequence: Sequence::default(), diagonal: 0, keys: 0..0, blocks: None };
         };
         let (query, queries, keys) = (row.query - sequence.queries.start, sequence.queries.len(), sequence.keys.len());
         let diagonal = (query + keys) as i64 - queries as i64;
-        Self { row, sequence, diagonal, keys: options.visible_keys(query, queries, keys) }
+        let (window, range) = (options.visible_keys(query, queries, keys), lists.masks.key_range(row.batch, row.query));
+        let first = window.start.max(range.start);
+        let blocks =
+            lists.masks.blocks([row.batch, row.head, row.query]).map(|(size, listed)| (size, listed.collect()));
+        Self { row, sequence, diagonal, keys: first..window.end.min(range.end).max(first), blocks }
     }
 }
 

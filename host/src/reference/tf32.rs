@@ -58,7 +58,7 @@ pub(super) fn allow(pass: &Pass, logits: &[Logits], rows: &mut [ExpectedRow]) {
     for position in pass.positions().rev() {
         let value = pass.value(position, &mut vector);
         for ((sums, logits), row) in sums.iter_mut().zip(logits).zip(&*rows) {
-            if let Some(logit) = logits.at(position) {
+            if let Some([logit, _]) = logits.at(position) {
                 // Blocks to the left of a row's window may still run, for its neighbours.
                 let is_cut = position > 0 && (position.is_multiple_of(BLOCK) || position == logits.first);
                 sums.add(is_cut, logit, value, row);
@@ -66,7 +66,7 @@ pub(super) fn allow(pass: &Pass, logits: &[Logits], rows: &mut [ExpectedRow]) {
         }
     }
     for ((Sums { drift, most, least, .. }, logits), row) in sums.into_iter().zip(logits).zip(rows) {
-        let row_max = logits.keys.iter().copied().fold(f64::NEG_INFINITY, f64::max) * LOG2_E;
+        let row_max = logits.keys.iter().map(|[exact, _]| *exact).fold(f64::NEG_INFINITY, f64::max) * LOG2_E;
         row.tf32 = Some(if WITHOUT_FALLBACK.contains(&row_max) {
             Allowance { out: drift.iter().map(|drift| drift / least).collect(), lse: most.ln().max(-least.ln()) }
         } else {

@@ -2,7 +2,7 @@
 
 use super::{Device, Tensor, TensorMut, TensorRef, buffer::Buffer};
 use crate::inputs::{Inputs, OptionalInputs, setters};
-use crate::raw::{Forward, Lists, Stream, View, Workspace};
+use crate::raw::{Forward, Stream, View, Workspace};
 use crate::sizes::Sizes;
 use crate::{DType, Options, Plan, Result, Rotary};
 
@@ -11,7 +11,7 @@ const UNALLOCATED: u64 = 256;
 
 /// The inputs of a forward pass, with the shapes and strides that [`raw::Forward`](Forward) describes.
 ///
-/// [`Device::check`] finds bad offsets, lengths and pages. [`Device::append_and_forward`] makes it a call that appends.
+/// [`Device::check`] finds bad numbers in its lists. [`Device::append_and_forward`] makes it a call that appends.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Attention<'a> {
@@ -57,6 +57,13 @@ impl<'a> Attention<'a> {
         let inputs = self.inputs.try_map(|view, name| view.on(device, name))?;
         Ok(Forward::from_inputs(inputs, out).lse(lse).options(self.options))
     }
+
+    /// A call that can be planned and checked, but not run.
+    fn without_outputs(&self, device: &Device) -> Result<Forward> {
+        let sizes = self.sizes()?;
+        let out = View::contiguous(UNALLOCATED, sizes.dtype.output(), &sizes.out())?;
+        self.on(device, out, Some(View::contiguous(UNALLOCATED, DType::F32, &sizes.lse())?))
+    }
 }
 
 /// The results of a forward pass. Those of a packed batch have no batch axis.
@@ -73,17 +80,15 @@ pub struct Output {
 impl Device {
     /// Checks a call and says how [`Device::forward`] would run it.
     pub fn plan(&self, call: &Attention) -> Result<Plan> {
-        let sizes = call.sizes()?;
-        let out = View::contiguous(UNALLOCATED, sizes.dtype.output(), &sizes.out())?;
-        let lse = View::contiguous(UNALLOCATED, DType::F32, &sizes.lse())?;
-        self.engine().plan(&call.on(self, out, Some(lse))?)
+        self.engine().plan(&call.without_outputs(self)?)
     }
 
-    /// Checks a call, then waits for the device, reads its offsets, lengths and page numbers back, and names the first
-    /// that is out of range. Nothing else reads them on the host.
+    /// Checks a call, then waits for the device, reads its offsets, lengths, page numbers, key ranges and block lists
+    /// back, and names the first that is out of range. Nothing else reads them on the host.
     pub fn check(&self, call: &Attention) -> Result<()> {
-        self.plan(call)?;
-        Lists::read(&call.inputs, call.sizes()?, |list| list.read_list()).map(drop)
+        let call = call.without_outputs(self)?;
+        // SAFETY: the lists lie inside live tensors of this device, whose stream this is.
+        self.with_workspace(0, |_, stream| unsafe { self.engine().check(&call, stream) })
     }
 
     /// As [`Device::check`], for a call that appends to these caches.

@@ -62,19 +62,6 @@ impl<Borrow: Deref<Target = Tensor>> Strided<Borrow> {
     }
 }
 
-impl TensorRef<'_> {
-    /// Waits for the device, and copies out a view of one or two axes, the last of them contiguous.
-    pub(super) fn read_list(&self) -> Result<Vec<i32>> {
-        let (shape, strides) = (self.shape(), self.raw.strides());
-        let mut list = vec![0; shape.iter().product()];
-        let first = (self.raw.address() - self.tensor.as_raw().address()) as usize / size_of::<i32>();
-        for (index, row) in list.chunks_mut(shape[shape.len() - 1].max(1)).enumerate() {
-            self.tensor.read(first + index * strides[0] as usize, row)?;
-        }
-        Ok(list)
-    }
-}
-
 impl TensorMut<'_> {
     pub(super) fn shared(&self) -> TensorRef<'_> {
         Strided { tensor: self.tensor, raw: self.raw }

@@ -30,6 +30,12 @@ instructions! {
         x
     }
 
+    /// Reads 4 bytes of shared memory.
+    ///
+    /// # Safety
+    /// As [`load_shared_x4`].
+    pub unsafe fn load_shared(address: u32) -> u32 { result_of!("ld.shared.b32 {}, [{}];", in(reg32) address) }
+
     /// Reads 8 bytes of shared memory.
     ///
     /// # Safety
@@ -73,6 +79,29 @@ instructions! {
     /// The address is aligned and readable.
     pub unsafe fn load_global(address: u64) -> u32 { result_of!("ld.global.b32 {}, [{}];", in(reg64) address) }
 
+    /// As [`load_global`], of one byte.
+    ///
+    /// # Safety
+    /// As [`load_global`].
+    pub unsafe fn load_global_u8(address: u64) -> u32 { result_of!("ld.global.u8 {}, [{}];", in(reg64) address) }
+
+    /// As [`load_global`], of two bytes.
+    ///
+    /// # Safety
+    /// As [`load_global`].
+    pub unsafe fn load_global_u16(address: u64) -> u32 { result_of!("ld.global.u16 {}, [{}];", in(reg64) address) }
+
+    /// As [`load_global`] where `active` holds. It gives `otherwise` elsewhere.
+    ///
+    /// # Safety
+    /// As [`load_global`], where `active` holds.
+    pub unsafe fn load_global_or(address: u64, active: bool, otherwise: u32) -> u32 {
+        let mut x = otherwise;
+        asm!("{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p ld.global.b32 {}, [{}]; }}",
+            in(reg32) active as u32, inout(reg32) x, in(reg64) address);
+        x
+    }
+
     /// As [`load_global_x4`], of 8 bytes.
     ///
     /// # Safety
@@ -108,6 +137,15 @@ instructions! {
     /// Where `active` holds, the address is aligned and writable.
     pub unsafe fn store_global(address: u64, x: u32, active: bool) {
         asm!("{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.global.b32 [{}], {}; }}",
+            in(reg32) active as u32, in(reg64) address, in(reg32) x)
+    }
+
+    /// As [`store_global`], of the two low bytes of `x`.
+    ///
+    /// # Safety
+    /// As [`store_global`].
+    pub unsafe fn store_global_u16(address: u64, x: u32, active: bool) {
+        asm!("{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p st.global.u16 [{}], {}; }}",
             in(reg32) active as u32, in(reg64) address, in(reg32) x)
     }
 

@@ -1,11 +1,12 @@
 //! A pass for Ampere and every later GPU. A CTA takes one tile, and all its warps load the next streamed block while
 //! they work on the current one.
 
+use super::block::{Block, Listed, block_at};
 use super::gradients::Gradients;
 use super::side::Side;
 use super::stats::{BlockStats, Field, RowStats};
-use super::step::{Block, Fragment, LeftOperand, Scores, has_extreme_rows, is_idle};
-use super::{Config, Params, split};
+use super::step::{Fragment, LeftOperand, Scores, has_extreme_rows, is_idle};
+use super::{Config, Params, bias_bytes, split};
 use crate::arch;
 use crate::kernel::Family;
 use crate::mask::KeyBlocks;
@@ -32,9 +33,9 @@ const fn stages_end<C: Config>() -> u32 {
     Stationary::<C>::STATIONARY_BYTES + 2 * stage_bytes::<C>()
 }
 
-/// The shared memory of a CTA: its stationary rows, two stages, its fragments' notes, and each warp's tile.
+/// The shared memory of a CTA: its stationary rows, two stages, its fragments' bias and notes, and each warp's tile.
 pub(crate) const fn shared_bytes<C: Config>() -> u32 {
-    stages_end::<C>() + C::PASS.note_bytes() + C::PASS.warps * WorkTile::BYTES
+    stages_end::<C>() + bias_bytes::<C>() + C::PASS.note_bytes() + C::PASS.warps * WorkTile::BYTES
 }
 
 #[inline]
@@ -53,9 +54,9 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     if is_idle::<C>(params) {
         return;
     }
-    let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
+    let Some(tile) = params.schedule.tile_if_custom(arch::block_idx(), C::IS_CUSTOM) else { return };
     let (count, size) = (C::PASS.fragments, C::Block::N as u32);
-    let Some((Job { tile, blocks }, part)) = split::job(params, C::PASS.is_over_keys(), size, tile) else { return };
+    let Some((Job { tile, blocks }, part)) = split::job::<C>(params, tile) else { return };
     let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * WorkTile::BYTES;
     tile.store_for_warp(address, part);
     let (stationary, all) = (Stationary::<C>::at(arch::shared_base()), Threads::all(threads::<C>()));
@@ -73,6 +74,11 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         [0, 1].map(|i| Fragment::<C>::new(params, rows(i), has_extreme_rows, arch::shared_base() + stages_end::<C>()));
     let mut gradients = [Gradients::<C>::zero(), Gradients::zero()];
     let blocks = KeyBlocks::from_words(blocks.words().map(|word| uniform(word)));
+    if fragments[0].is_biased() {
+        (0..count).for_each(|i| fragments[i].request_bias(params.custom.lists.entry(blocks.first()), 0));
+        arch::cp_async_wait::<0>();
+        arch::sync_warp();
+    }
     let (mut step, mut head, mut block) = (0, 0, blocks.first());
     let is_visited = |block: u32| block as i32 >= blocks.last() as i32;
     while is_visited(block) {
@@ -80,18 +86,14 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         if is_visited(next.1) {
             start_loading::<C>(params, address, step + 1, next);
         }
-        let ((streamed, stats), start) = (stage::<C>(step), block * size);
-        let fetch = || fetch_stats::<C>(params, address, (next.0, (next.1 as i32).max(0) as u32));
-        let may_skip = C::Rows::N > C::Block::N;
+        let ((streamed, stats), start) = (stage::<C>(step), block.wrapping_mul(size));
+        let lowest = if C::IS_CUSTOM { blocks.last() as i32 } else { 0 };
+        let fetch = || fetch_stats::<C>(params, address, (next.0, (next.1 as i32).max(lowest) as u32));
+        let may_skip = C::Rows::N > C::Block::N && !C::IS_CUSTOM;
         let is_far = |i: usize| fragments[i].mask.is_far_from::<C::Block>(start);
         let row_stats = if !(may_skip && is_far(0) & is_far(count - 1)) {
-            let operands = left_operands(
-                &mut fragments,
-                &mut gradients,
-                first_row,
-                &streamed,
-                Block::new::<C>(block, head, stats),
-            );
+            let block = Block::new::<C>(block, head, stats, Listed::read::<C>(params, blocks, (head, block)));
+            let operands = left_operands(&mut fragments, &mut gradients, first_row, &streamed, block);
             // Here the load has free registers, and the products hide its latency.
             let row_stats = fetch();
             accumulate(&mut gradients, &operands, &streamed);
@@ -123,6 +125,8 @@ unsafe fn left_operands<C: Config>(
 ) -> [[LeftOperand<C>; 2]; 2] {
     let count = C::PASS.fragments;
     let stationary = Stationary::<C>::at(arch::shared_base());
+    let first = fragments[0].visit(block);
+    let blocks = [first, if count == 2 { fragments[1].visit(block) } else { first }];
     let p = product::<C, _>(stationary.first.part(first_row), streamed.first);
     let dp = match C::PASS.computes_ds() {
         true => product::<C, _>(stationary.second.part(first_row), streamed.second),
@@ -130,11 +134,17 @@ unsafe fn left_operands<C: Config>(
     };
     let mut operands = [[Operand::zero(); 2]; 2];
     for i in 0..count {
-        [operands[0][i], operands[1][i]] = fragments[i].differentiate(p[i], || dp[i], block, &mut gradients[i].first);
+        [operands[0][i], operands[1][i]] =
+            fragments[i].differentiate(p[i], || dp[i], blocks[i], &mut gradients[i].first);
     }
-    // A row past the last key repeats that one, and the product multiplies it by zeros.
     if fragments[0].stores_ds() {
-        (0..count).for_each(|i| fragments[i].store_ds(&operands[0][i], block));
+        for i in 0..count {
+            // Otherwise a row past the last key repeats that one, and the product multiplies it by zeros.
+            if C::IS_CUSTOM {
+                fragments[i].clear_missing_rows(&mut operands[0][i]);
+            }
+            fragments[i].store_ds(&operands[0][i], first);
+        }
     }
     operands
 }
@@ -178,7 +188,7 @@ unsafe fn start_loading<C: Config>(params: &Params, tile_address: u32, step: u32
     let (tile @ WorkTile { sequence, .. }, zero) =
         (WorkTile::load(tile_address).0, WorkTile::opaque_zero(tile_address));
     let threads = Threads { count: threads::<C>(), index: arch::thread_idx() + zero };
-    let (head, start) = (tile.kv_head * params.heads + head, block * C::Block::N as u32);
+    let (head, start) = (tile.kv_head * params.heads + head, block_at::<C>(params, block) * C::Block::N as u32);
     let (side, rows) = (stage::<C>(step).0, sequence.keys.saturating_sub(start));
     let first = |i: usize| params.streamed[i].row(sequence.cache_row, sequence.first_key + start, head);
     side.first.copy_strided(threads, params.dims[0], first(0), params.streamed[0].row_stride, rows);
@@ -192,7 +202,7 @@ unsafe fn fetch_stats<C: Config>(params: &Params, tile_address: u32, (head, bloc
         return RowStats::default();
     }
     let (tile, zero, size) = (WorkTile::load(tile_address).0, WorkTile::opaque_zero(tile_address), C::Block::N as u32);
-    let token = block * size + BlockStats::query_at((arch::thread_idx() + zero) % size);
+    let token = block_at::<C>(params, block) * size + BlockStats::query_at((arch::thread_idx() + zero) % size);
     let address = RowStats::of_streamed(&params.stats, &tile, tile.kv_head * params.heads + head, token);
     RowStats::load(address, token < tile.sequence.keys)
 }

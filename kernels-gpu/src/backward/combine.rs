@@ -3,11 +3,11 @@
 
 use super::gradients::store_gradient;
 use super::refine::RowSums;
-use super::split::lengths_in_use;
+use super::split::{blocks, lengths_in_use};
 use super::stats::RowStats;
 use crate::arch;
 use crate::divisor::divide;
-use crate::kernel::{Family, Kernel, Purpose};
+use crate::kernel::Kernel;
 use crate::tensor::Tensor;
 use crate::tile::{Accumulator, Bf16, Element, F16, N, warp};
 use crate::work::Rows;
@@ -35,18 +35,8 @@ pub struct Params {
     pub column_groups: u32,
 }
 
-macro_rules! combine_kernel {
-    ($name:ident, $element:ty) => {
-        mod $name {
-            use super::*;
-
-            entry!($name(Params) = kernel::<$element>;
-                family: Family::Sm80, threads: 2 * CTA_ROWS, min_blocks: 3, shared_bytes: 0, purpose: Purpose::Product);
-        }
-    };
-}
-combine_kernel!(combine_f16, F16);
-combine_kernel!(combine_bf16, Bf16);
+small_kernel!(combine_f16(Params) = kernel::<F16>; threads: 2 * CTA_ROWS, min_blocks: 3);
+small_kernel!(combine_bf16(Params) = kernel::<Bf16>; threads: 2 * CTA_ROWS, min_blocks: 3);
 
 /// The kernel for f16, then the one for bf16.
 pub static KERNELS: [Kernel; 2] = [combine_f16::KERNEL, combine_bf16::KERNEL];
@@ -60,8 +50,9 @@ unsafe fn kernel<E: Element>(params: &Params, _: u64) {
     let (number, slice) = divide(place, params.slices);
     let Some(tile) = pass.schedule.tile(number) else { return };
     let rows = &Rows { tile, first: slice * CTA_ROWS + 16 * warp() };
-    let lengths =
-        lengths_in_use(pass, is_over_keys, pass.window.blocks(&tile, pass.schedule.tile_tokens, params.block.max(1)));
+    // Parts whose heads have lists of their own are not split by length.
+    let has_list = pass.custom.lists.exist() & (pass.split.lengths > 1);
+    let lengths = lengths_in_use(pass, is_over_keys, blocks(pass, &tile, is_over_keys, has_list, params.block.max(1)));
     let parts = Parts { pass, lengths };
 
     let factors = if is_over_keys || pass.has_all_keys == 0 { [1.0; 2] } else { parts.refine_stats(rows) };

@@ -7,7 +7,7 @@
 use super::gradients::store_gradient;
 use crate::arch;
 use crate::divisor::divide;
-use crate::kernel::{Family, Kernel, Purpose};
+use crate::kernel::Kernel;
 use crate::mask::Window;
 use crate::schedule::Schedule;
 use crate::tensor::Tensor;
@@ -83,18 +83,8 @@ pub struct Params {
     pub head_dim: u32,
 }
 
-macro_rules! round_kernel {
-    ($name:ident, $element:ty) => {
-        mod $name {
-            use super::*;
-
-            entry!($name(Params) = kernel::<$element>;
-                family: Family::Sm80, threads: Warpgroup::THREADS, min_blocks: 8, shared_bytes: 0, purpose: Purpose::Product);
-        }
-    };
-}
-round_kernel!(round_dq_f16, F16);
-round_kernel!(round_dq_bf16, Bf16);
+small_kernel!(round_dq_f16(Params) = kernel::<F16>; threads: Warpgroup::THREADS, min_blocks: 8);
+small_kernel!(round_dq_bf16(Params) = kernel::<Bf16>; threads: Warpgroup::THREADS, min_blocks: 8);
 
 /// The kernel for f16, then the one for bf16.
 pub static KERNELS: [Kernel; 2] = [round_dq_f16::KERNEL, round_dq_bf16::KERNEL];

@@ -16,7 +16,9 @@
 //! block's share of dQ to [`dq_sums`], or it stores dS in a [`panel`] for a plain [`product`].
 
 pub mod ampere;
+mod block;
 pub mod combine;
+pub mod dbias;
 pub mod dq_sums;
 mod gradients;
 pub mod hopper;
@@ -34,8 +36,10 @@ pub use dq_sums::DqSums;
 pub use panel::Panel;
 pub use split::Split;
 
+use crate::bias::{Bias, BiasStage};
+use crate::config::Masking;
 use crate::dropout::Dropout;
-use crate::mask::Window;
+use crate::mask::{CustomMask, Window};
 use crate::schedule::Schedule;
 use crate::score::ScoreMod;
 use crate::tensor::{Tensor, TensorMap};
@@ -85,6 +89,11 @@ pub struct Params {
     pub dq_sums: DqSums,
     /// The LSE's gradient. Its address is 0 if there is none.
     pub dlse: Tensor,
+    /// Only passes whose [`Masking`] has them read the fields from here on.
+    pub custom: CustomMask,
+    pub bias: Bias,
+    /// 1 if dS is to be the gradient of the logits, which the bias has, and so lacks a softcap's slope.
+    pub omits_slope: u32,
 }
 
 /// What a pass computes.
@@ -105,6 +114,7 @@ pub struct Pass {
     pub outputs: Outputs,
     /// Whether it serves dropout, score mods, refined deltas and panels. They take registers from the widest blocks.
     pub has_options: bool,
+    pub masking: Masking,
     /// The widest head and value dims.
     pub dim: usize,
     pub value_dim: usize,
@@ -147,7 +157,7 @@ impl Pass {
 
     /// The shared memory for its fragments' [notes](note).
     const fn note_bytes(&self) -> u32 {
-        if self.has_options { note::Note::bytes(self.rows()) } else { 0 }
+        if self.has_options { note::Note::bytes(self.rows(), self.masking) } else { 0 }
     }
 
     /// Whether it can store dS in a [`Panel`].
@@ -159,9 +169,19 @@ impl Pass {
 /// A [`Pass`] and an element type, as types.
 pub(crate) trait Config {
     const PASS: Pass;
+    const IS_CUSTOM: bool = Self::PASS.masking.is_custom();
+    const HAS_BIAS: bool = Self::PASS.masking.has_bias();
     type Element: Element;
     type Dim: Extent;
     type ValueDim: Extent;
     type Block: Extent;
     type Rows: Extent;
+}
+
+/// A fragment's stage for the bias, in a pass that has one.
+type BiasTile<C> = BiasStage<<C as Config>::Element, <C as Config>::Block>;
+
+/// The shared memory of all fragments' stages for the bias.
+const fn bias_bytes<C: Config>() -> u32 {
+    if C::HAS_BIAS { BiasTile::<C>::bytes(C::PASS.rows()) } else { 0 }
 }

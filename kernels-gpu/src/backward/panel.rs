@@ -4,6 +4,7 @@
 //! squares of the same keys. It leaves out those that the mask hides wholly, so a causal panel takes half the room.
 
 use crate::arch;
+use crate::divisor::divide;
 use crate::mask::Window;
 use crate::tile::{Extent, Operand, Storage, lane};
 
@@ -15,10 +16,12 @@ pub const SQUARE_BYTES: u32 = 512;
 pub struct Panel {
     /// 0 if dS is not stored.
     address: u64,
-    /// Its first head's number among those of the whole batch.
+    /// Its first head's [number](Self::head_number).
     first_head: u32,
-    /// The query heads of a sequence.
+    /// So many query heads of each sequence go together, before the next ones of any. Only passes with a bias can have
+    /// fewer than all.
     heads: u32,
+    sequences: u32,
     /// The squares of a head.
     head_squares: u32,
     /// The rows of a head, and the squares that a row would have without a mask.
@@ -52,6 +55,24 @@ impl Panel {
         Self { head_squares: panel.squares_before(rows), ..panel }
     }
 
+    /// The same shape, for a batch of so many `sequences` whose heads go together in runs of so many.
+    pub fn in_runs(self, heads: u32, sequences: u32) -> Self {
+        Self { heads, sequences, ..self }
+    }
+
+    /// The same panel, if it holds one head's rows only from this one on.
+    pub fn starting_at_row(self, row: u32) -> Self {
+        Self {
+            address: self.address.wrapping_sub(u64::from(self.squares_before(row)) * u64::from(SQUARE_BYTES)),
+            ..self
+        }
+    }
+
+    /// The room that so many rows take at most.
+    pub fn most_bytes(&self, rows: u32) -> u64 {
+        u64::from(rows) * u64::from(((self.end - self.first) as u32).min(self.columns)) * u64::from(SQUARE_BYTES)
+    }
+
     /// A panel of this shape, whose first head has this number among those of the whole batch.
     pub fn at(self, address: u64, first_head: u32) -> Self {
         Self { address, first_head, ..self }
@@ -67,11 +88,35 @@ impl Panel {
         self.address != 0
     }
 
-    /// Row `index` of a head.
+    /// A head's number among those of the whole batch. Unless heads go `in_runs`, the first run has them all.
     #[inline]
-    pub(super) fn row(&self, batch: u32, head: u32, index: u32) -> PanelRow {
-        let head = (batch * self.heads + head).wrapping_sub(self.first_head);
-        self.row_at(head.wrapping_mul(self.head_squares).wrapping_add(self.squares_before(index)), index)
+    pub(super) fn head_number(&self, batch: u32, head: u32, in_runs: bool) -> u32 {
+        let (run, head) = if in_runs { divide(head, self.heads) } else { (0, head) };
+        (run * self.sequences + batch) * self.heads + head
+    }
+
+    /// The place among the panel's heads of the one with this [number](Self::head_number).
+    #[inline]
+    pub(super) fn place_of_head(&self, number: u32) -> u32 {
+        number.wrapping_sub(self.first_head)
+    }
+
+    /// Row `index` of the head with this [number](Self::head_number).
+    #[inline]
+    pub(super) fn row(&self, number: u32, index: u32) -> PanelRow {
+        self.of_head(self.first_row(index), self.place_of_head(number))
+    }
+
+    /// Row `index` of the panel's first head.
+    #[inline]
+    pub(super) fn first_row(&self, index: u32) -> PanelRow {
+        self.row_at(self.squares_before(index), index)
+    }
+
+    /// The same row so many `heads` further on.
+    #[inline]
+    pub(super) fn of_head(&self, row: PanelRow, heads: u32) -> PanelRow {
+        PanelRow { place: heads.wrapping_mul(self.head_squares).wrapping_add(row.place), ..row }
     }
 
     /// Row `index`, given the one before.
@@ -103,7 +148,7 @@ impl Panel {
         start: u32,
         ds: &Operand<E, W>,
     ) {
-        let row = PanelRow { place: row.place + heads * self.head_squares, ..row };
+        let row = self.of_head(row, heads);
         let address = self.locate(row, start / 16).0;
         for step in 0..W::N / 16 {
             let is_held = self.locate(row, start / 16 + step as u32).1;
@@ -142,7 +187,7 @@ mod tests {
             for (left, right) in [(open, open), (open, 0), (0, 0), (17, 3), (5, open)] {
                 let (panel, mut place) = (Panel::new(queries, keys, 1, Window { left, right }), 0);
                 for index in 0..keys.div_ceil(16) {
-                    let row = panel.row(0, 0, index);
+                    let row = panel.row(0, index);
                     assert_eq!(row.place, place);
                     place += row.count;
                     for square in 0..queries.div_ceil(16) {

@@ -4,7 +4,7 @@
 use super::stats::RowStats;
 use crate::arch;
 use crate::divisor::divide;
-use crate::kernel::{Family, Kernel, Purpose};
+use crate::kernel::Kernel;
 use crate::score::ScoreMod;
 use crate::tensor::Tensor;
 use crate::tile::{Bf16, Element, F16, lane, warp};
@@ -41,19 +41,9 @@ pub struct Params {
     pub extreme_lse: f32,
 }
 
-macro_rules! row_kernel {
-    ($name:ident, $body:expr, $shared_bytes:expr) => {
-        mod $name {
-            use super::*;
-
-            entry!($name(Params) = $body;
-                family: Family::Sm80, threads: THREADS, min_blocks: 8, shared_bytes: $shared_bytes, purpose: Purpose::Product);
-        }
-    };
-}
-row_kernel!(preprocess_f16, write_stats::<F16>, 0);
-row_kernel!(preprocess_bf16, write_stats::<Bf16>, 0);
-row_kernel!(sink_gradients, sum_sinks, THREADS / 32 * 8);
+small_kernel!(preprocess_f16(Params) = write_stats::<F16>; threads: THREADS, min_blocks: 8);
+small_kernel!(preprocess_bf16(Params) = write_stats::<Bf16>; threads: THREADS, min_blocks: 8);
+small_kernel!(sink_gradients(Params) = sum_sinks; threads: THREADS, min_blocks: 8, shared_bytes: THREADS / 32 * 4);
 
 /// Preprocessing for f16 and for bf16, with a CTA for each [`CTA_ROWS`] rows; the sinks, with a CTA for each head.
 pub static KERNELS: [Kernel; 3] = [preprocess_f16::KERNEL, preprocess_bf16::KERNEL, sink_gradients::KERNEL];
@@ -114,12 +104,19 @@ unsafe fn sum_sinks(params: &Params, _: u64) {
         row += THREADS;
     }
     arch::sync_warp();
-    let sum = sum_lanes(sum, 32);
-    arch::store_shared_x2(arch::shared_base() + 8 * warp(), [sum.to_bits(), 0], lane() == 0);
-    arch::sync_threads();
-    let [of_warp, _] = arch::load_shared_x2(arch::shared_base() + 8 * (lane() % (THREADS / 32)));
-    let sum = sum_lanes(f32::from_bits(of_warp), THREADS / 32);
+    let sum = sum_over_cta(sum, THREADS / 32);
     arch::store_global(params.dsinks + 4 * head as u64, sum.to_bits(), arch::thread_idx() == 0);
+}
+
+/// The sum over a CTA of so many `warps`, a power of two, in a fixed order.
+///
+/// # Safety
+/// The whole CTA calls it once, converged, and has a word of shared memory for each warp.
+#[inline]
+pub(super) unsafe fn sum_over_cta(value: f32, warps: u32) -> f32 {
+    arch::store_shared(arch::shared_base() + 4 * warp(), sum_lanes(value, 32).to_bits(), lane() == 0);
+    arch::sync_threads();
+    sum_lanes(f32::from_bits(arch::load_shared(arch::shared_base() + 4 * (lane() % warps))), warps)
 }
 
 /// The sum over each run of so many `lanes`, a power of two.

@@ -89,7 +89,7 @@ impl<C: Config> Product for Sums<C> {
 #[inline]
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, _: u64) {
     let Shape { fragments, stages, family, .. } = C::SHAPE;
-    let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
+    let Some(tile) = params.schedule.tile_if_custom(arch::block_idx(), true) else { return };
     let blocks = params.window.blocks(&tile, C::SHAPE.rows() as u32, C::Block::N as u32);
     let [lowest, end] = blocks.words().map(|word| uniform(word));
     let mut loader = Loader::new::<C>(params, tile, lowest..end);
@@ -161,11 +161,8 @@ struct Loader<'a> {
 impl<'a> Loader<'a> {
     #[inline]
     unsafe fn new<C: Config>(params: &'a Params, tile: WorkTile, blocks: core::ops::Range<u32>) -> Self {
-        let row = params.panel.row(
-            uniform(tile.sequence.batch),
-            uniform(tile.head),
-            blocks.start * (C::Block::N / 16) as u32,
-        );
+        let head = uniform(params.panel.head_number(tile.sequence.batch, tile.head, true));
+        let row = params.panel.row(head, blocks.start * (C::Block::N / 16) as u32);
         Self { params, tile, warp: warp(), blocks, row }
     }
 

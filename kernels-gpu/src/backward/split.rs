@@ -3,8 +3,8 @@
 //! Each *part* of a tile streams some of its heads and some of its blocks, and stores a partial gradient in f32.
 //! [`combine`](super::combine) then adds the parts in a fixed order.
 
-use super::Params;
 use super::step::has_extreme_rows;
+use super::{Config, Params};
 use crate::divisor::divide;
 use crate::mask::KeyBlocks;
 use crate::schedule::queue::Job;
@@ -65,20 +65,43 @@ pub(super) unsafe fn lengths_in_use(params: &Params, is_over_keys: bool, blocks:
     if !is_over_keys && params.split.lengths > 1 && has_extreme_rows(params) { 1 } else { lengths }
 }
 
-/// The work that a scheduled tile stands for, in blocks of so many `rows`, and which part it is.
+/// The blocks of so many `rows` that a whole tile streams.
 ///
 /// # Safety
-/// As [`lengths_in_use`].
+/// If it `has_list`, that has been written.
 #[inline]
-pub(super) unsafe fn job(params: &Params, is_over_keys: bool, rows: u32, tile: WorkTile) -> Option<(Job, u32)> {
-    let blocks = params.window.blocks(&tile, params.schedule.tile_tokens, rows);
+pub(super) unsafe fn blocks(
+    params: &Params,
+    tile: &WorkTile,
+    is_over_keys: bool,
+    has_list: bool,
+    rows: u32,
+) -> KeyBlocks {
+    let lists = &params.custom.lists;
+    if has_list {
+        return lists.places(lists.number(tile, if is_over_keys { tile.kv_head } else { tile.head }));
+    }
+    params.window.blocks(tile, params.schedule.tile_tokens, rows)
+}
+
+/// The work that a scheduled tile stands for, and which part it is.
+///
+/// # Safety
+/// As [`lengths_in_use`] and [`blocks`].
+#[inline]
+pub(super) unsafe fn job<C: Config>(params: &Params, tile: WorkTile) -> Option<(Job, u32)> {
+    let is_over_keys = C::PASS.is_over_keys();
+    let blocks_of = |tile: &WorkTile| blocks(params, tile, is_over_keys, C::IS_CUSTOM, C::PASS.block as u32);
+    // A window's blocks are the same in all heads.
+    let of_window = (!C::IS_CUSTOM).then(|| blocks_of(&tile));
     if !params.split.is_on() {
-        return Some((Job { tile, blocks }, 0));
+        return Some((Job { tile, blocks: of_window.unwrap_or_else(|| blocks_of(&tile)) }, 0));
     }
     let (head, part) = divide(tile.head, params.split.parts());
     let (of_heads, of_length) = divide(part, params.split.lengths);
-    let lengths = lengths_in_use(params, is_over_keys, blocks);
     // A tile streams `params.heads` heads from that many times its KV head.
     let tile = WorkTile { head, kv_head: tile.kv_head * params.split.heads + of_heads, ..tile };
+    let blocks = of_window.unwrap_or_else(|| blocks_of(&tile));
+    let lengths = lengths_in_use(params, is_over_keys, blocks);
     any(of_length < lengths).then(|| (Job { tile, blocks: blocks.share(of_length, lengths) }, part))
 }

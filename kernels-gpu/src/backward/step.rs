@@ -1,48 +1,19 @@
 //! The arithmetic between a pass's products: from dot products to P, and on to dS.
 
+use super::block::Block;
 use super::note::Note;
 use super::refine::RowSums;
-use super::stats::{BlockStats, Field, LaneStats, Preloaded, RowStats};
-use super::{Config, Params};
+use super::stats::{Field, RowStats};
+use super::{BiasTile, Config, Params, bias_bytes};
 use crate::arch;
 use crate::dropout::{DropoutMask, Source, negate_unless, zero_unless};
-use crate::mask::Mask;
+use crate::mask::{Entry, Mask};
 use crate::tile::{Accumulator, Extent, N, Operand, any, uniform};
 use crate::work::{Rows, SharedRows};
 use core::hint::{cold_path, select_unpredictable};
-use core::marker::PhantomData;
 
 pub type Scores<C> = Accumulator<<C as Config>::Block>;
 pub type LeftOperand<C> = Operand<<C as Config>::Element, <C as Config>::Block>;
-
-/// A streamed block.
-#[derive(Clone, Copy)]
-pub struct Block {
-    /// Its first token.
-    pub start: u32,
-    /// Which of the streamed heads it is from.
-    pub head: u32,
-    pub stats: LaneStats,
-    /// Some of its shifts, and later some of its deltas.
-    pub shifts: Preloaded,
-    pub deltas: Preloaded,
-}
-
-impl Block {
-    /// # Safety
-    /// In a pass over keys, the `stats` have arrived.
-    #[inline]
-    pub unsafe fn new<C: Config>(index: u32, head: u32, stats: BlockStats) -> Self {
-        let stats = stats.of_lane();
-        let shifts = stats.preload::<C::Block>(Field::Shift, C::PASS.preloads);
-        Self { start: index * C::Block::N as u32, head, stats, shifts, deltas: Preloaded::default() }
-    }
-
-    #[inline]
-    unsafe fn with_deltas<C: Config>(self) -> Self {
-        Self { deltas: self.stats.preload::<C::Block>(Field::Delta, C::PASS.preloads), ..self }
-    }
-}
 
 /// # Safety
 /// The warp is converged, and the row statistics have been written.
@@ -62,9 +33,9 @@ pub unsafe fn is_idle<C: Config>(params: &Params) -> bool {
 
 /// One fragment of a tile's rows. Every method needs a converged warp and the tile still in shared memory, under the
 /// kernel's contract.
-pub struct Fragment<'a, C> {
+pub struct Fragment<'a, C: Config> {
     params: &'a Params,
-    pub mask: Mask,
+    pub mask: Mask<'a>,
     has_extreme_rows: bool,
     has_missing_rows: bool,
     /// If the rows are queries: their shifts, negated deltas and sums.
@@ -72,45 +43,85 @@ pub struct Fragment<'a, C> {
     deltas: [f32; 2],
     sums: RowSums,
     note: Note,
-    config: PhantomData<C>,
+    bias: BiasTile<C>,
 }
 
 impl<'a, C: Config> Fragment<'a, C> {
     const IS_OVER_KEYS: bool = C::PASS.is_over_keys();
 
-    /// `notes` is the address of the tile's [notes](Note).
+    /// `room` is the address of the tile's stages for the bias, which its [notes](Note) follow.
     #[inline]
-    pub unsafe fn new(params: &'a Params, rows: SharedRows, has_extreme_rows: bool, notes: u32) -> Self {
-        let note = Note::of(notes, rows.first);
-        if C::PASS.has_options && params.dropout.is_on() {
+    pub unsafe fn new(params: &'a Params, rows: SharedRows, has_extreme_rows: bool, room: u32) -> Self {
+        let (note, drops) = (
+            Note::of(room + bias_bytes::<C>(), rows.first, C::PASS.masking),
+            C::PASS.has_options && params.dropout.is_on(),
+        );
+        if drops {
             let rows = &rows.load();
             note.set_source(params.dropout.source(rows, Self::first_head(params, rows)));
-        } else if C::PASS.can_store_ds() {
+        }
+        if C::PASS.can_store_ds() && (C::HAS_BIAS || !drops) {
             let rows @ Rows { tile, first } = &rows.load();
-            note.set_panel_row(params.panel.row(
-                tile.sequence.batch,
-                Self::first_head(params, rows),
-                (tile.token + first) / 16,
-            ));
+            let head = params.panel.head_number(tile.sequence.batch, Self::first_head(params, rows), C::HAS_BIAS);
+            note.set_panel_row(params.panel.row(head, (tile.token + first) / 16));
         }
         let stats = Self::stationary_stats(params, &rows.load());
         let (shifts, deltas) = (stats.map(|row_stats| row_stats.shift), stats.map(|row_stats| -row_stats.delta));
         Self {
             params,
-            mask: Mask::new(&params.window, rows),
+            mask: Mask::new(&params.window, C::IS_CUSTOM.then_some(&params.custom), rows),
             has_extreme_rows,
             has_missing_rows: Self::IS_OVER_KEYS && any(!rows.load().query(15).exists),
             shifts,
             deltas,
             sums: RowSums::default(),
             note,
-            config: PhantomData,
+            bias: BiasTile::<C>::of(room, rows.first),
         }
     }
 
     #[inline]
     unsafe fn stationary_stats(params: &Params, rows: &Rows) -> [RowStats; 2] {
         if Self::IS_OVER_KEYS { Default::default() } else { RowStats::of_rows(&params.stats, rows) }
+    }
+
+    /// A block with what a custom mask hides of it from this fragment.
+    #[inline(always)]
+    pub unsafe fn visit(&self, block: Block) -> Block {
+        let visit = match (C::IS_CUSTOM, Self::IS_OVER_KEYS) {
+            (false, _) => block.visit,
+            (true, false) => self.mask.visit::<C::Block>(block.listed.entry),
+            (true, true) => self.mask.visit_queries::<C::Block>(block.listed.entry, |rows| self.head(rows, block.head)),
+        };
+        Block { visit, ..block }
+    }
+
+    /// Starts copying the bias, if there is one, of a block in one of the streamed heads.
+    #[inline]
+    pub unsafe fn request_bias(&self, entry: Entry, head: u32) {
+        if self.is_biased() {
+            let rows = &self.mask.rows.load();
+            let streamed_head = Self::IS_OVER_KEYS.then(|| self.head(rows, head));
+            self.bias.request(&self.params.bias, rows, streamed_head, entry.block() * C::Block::N as u32);
+            arch::cp_async_commit();
+        }
+    }
+
+    #[inline]
+    pub fn is_biased(&self) -> bool {
+        C::HAS_BIAS && self.params.bias.exists()
+    }
+
+    /// Adds the bias, which has arrived, and requests that of the next step.
+    #[inline(always)]
+    unsafe fn add_bias(&self, scores: &mut Scores<C>, block: Block) {
+        if self.is_biased() {
+            let streamed_head = Self::IS_OVER_KEYS.then_some(|rows: &Rows| self.head(rows, block.head));
+            self.bias.add(scores, &self.params.bias, self.mask.rows, streamed_head, block.start());
+            if block.listed.next_head >= 0 {
+                self.request_bias(block.listed.next, block.listed.next_head as u32);
+            }
+        }
     }
 
     /// Turns a block's dot products into dS, and into P after dropout. It asks for dP as late as it can, and may rescale
@@ -128,7 +139,8 @@ impl<'a, C: Config> Fragment<'a, C> {
         if C::PASS.has_options && self.params.score_mod.is_active() {
             return self.with_score_mod(dots, dp(), block, first);
         }
-        self.mask.apply(&mut dots, block.start, f32::NEG_INFINITY);
+        self.add_bias(&mut dots, block);
+        self.mask.apply(&mut dots, block.visit, f32::NEG_INFINITY);
         self.handle_extremes(&mut dots, block, first);
         if C::PASS.has_options && self.params.dropout.is_on() {
             self.to_exponents(&mut dots, block);
@@ -174,7 +186,9 @@ impl<'a, C: Config> Fragment<'a, C> {
         if refines && is_capped {
             self.sum_residuals_first(&p, &dp, block);
         }
-        self.to_scores(&mut p, &mut dp, block);
+        self.modify(&mut p, &mut dp, block, block.start());
+        self.add_bias(&mut p, block);
+        self.mask.apply(&mut p, block.visit, f32::NEG_INFINITY);
         self.handle_extremes(&mut p, block, first);
         self.to_probabilities(&mut p, block);
         let ds = self.compute_ds(dp, p, refines && !is_capped);
@@ -229,13 +243,13 @@ impl<'a, C: Config> Fragment<'a, C> {
     /// Only if it [stores dS](Self::stores_ds).
     #[inline]
     pub unsafe fn store_ds(&self, ds: &LeftOperand<C>, block: Block) {
-        self.params.panel.store(self.note.panel_row(), block.head, block.start, ds);
+        self.params.panel.store(self.note.panel_row(), block.head, block.start(), ds);
     }
 
     #[inline]
     unsafe fn dropout_mask(&self, block: Block) -> DropoutMask {
         let Source { key, row } = self.note.source();
-        self.params.dropout.mask(Source { key: key.wrapping_add(block.head), row }, block.start, Self::IS_OVER_KEYS)
+        self.params.dropout.mask(Source { key: key.wrapping_add(block.head), row }, block.start(), Self::IS_OVER_KEYS)
     }
 
     /// Turns scores into the logarithms of P.
@@ -271,8 +285,12 @@ impl<'a, C: Config> Fragment<'a, C> {
     #[inline(always)]
     unsafe fn sum_residuals_first(&mut self, dots: &Scores<C>, gradients: &Scores<C>, block: Block) {
         for index in 0..C::Block::N / 8 {
-            let (mut p, start) = (dots.part::<N<8>>(index), block.start + 8 * index as u32);
-            self.to_scores(&mut p, &mut Accumulator::zero(), Block { start, ..block });
+            let (mut p, start) = (dots.part::<N<8>>(index), block.start() + 8 * index as u32);
+            self.modify(&mut p, &mut Accumulator::zero(), block, start);
+            if self.is_biased() {
+                self.params.bias.add::<C::Element, _>(&mut p, &self.mask.rows.load(), None, start);
+            }
+            self.mask.apply_to_part(&mut p, block.visit, 8 * index, f32::NEG_INFINITY);
             if self.has_extreme_rows {
                 self.subtract_bases(&mut p, block);
             }
@@ -281,17 +299,18 @@ impl<'a, C: Config> Fragment<'a, C> {
         }
     }
 
-    /// Turns dot products into masked scores, under any option.
+    /// Applies the score mod to a block's columns from `start`.
     #[inline(always)]
-    unsafe fn to_scores<W: Extent>(&self, dots: &mut Accumulator<W>, gradients: &mut Accumulator<W>, block: Block) {
-        self.params.score_mod.differentiate(
-            dots,
-            gradients,
-            self.mask.rows,
-            |rows| Self::first_head(self.params, rows) + block.head,
-            block.start,
-        );
-        self.mask.apply(dots, block.start, f32::NEG_INFINITY);
+    unsafe fn modify<W: Extent>(
+        &self,
+        dots: &mut Accumulator<W>,
+        gradients: &mut Accumulator<W>,
+        block: Block,
+        start: u32,
+    ) {
+        let omits_slope = C::HAS_BIAS && C::PASS.can_store_ds() && self.params.omits_slope != 0;
+        let gradients = (gradients, if omits_slope { 0.0 } else { 1.0 });
+        self.params.score_mod.differentiate(dots, gradients, self.mask.rows, |rows| self.head(rows, block.head), start);
     }
 
     #[inline(always)]
@@ -315,6 +334,12 @@ impl<'a, C: Config> Fragment<'a, C> {
     #[inline]
     fn first_head(params: &Params, rows: &Rows) -> u32 {
         if Self::IS_OVER_KEYS { rows.tile.kv_head * params.heads } else { rows.tile.head }
+    }
+
+    /// The query head that is one of the `streamed` ones.
+    #[inline]
+    fn head(&self, rows: &Rows, streamed: u32) -> u32 {
+        Self::first_head(self.params, rows) + streamed
     }
 
     /// Replaces each entry by `f(entry, x)`, where `x` is one field of its query's row statistics. In a pass over keys,

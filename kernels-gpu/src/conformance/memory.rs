@@ -1,11 +1,11 @@
-//! Narrow stores, 64-bit atomics and cache hints. The input has four words for each thread of a CTA.
+//! Narrow loads and stores, 64-bit atomics and cache hints. The input has four words for each thread of a CTA.
 
 use super::{Params, Records};
 use crate::arch::*;
 use crate::kernel::{Family, Purpose};
 
 const THREADS: u32 = 64;
-pub const RECORDS: usize = 7;
+pub const RECORDS: usize = 8;
 
 entry!(conformance_memory(Params) = run; family: Family::Sm80, threads: THREADS, min_blocks: 1,
     shared_bytes: 16 * THREADS, purpose: Purpose::Test);
@@ -42,6 +42,16 @@ unsafe fn run(params: &Params, _: u64) {
         // The first fails on the high word alone.
         out.put(4, split(atomic_cas_u64(swapped, x ^ 1 << 32, 0, true), atomic_cas_u64(swapped, x, y, odd)));
         out.put(5, load_fresh_x4(sum, thread % 4 < 2));
+        out.put(
+            6,
+            [
+                load_global_u8(input + 3),
+                load_global_u16(input + 6),
+                load_global_or(input, odd, 5),
+                load_shared(other + 4),
+            ],
+        );
+        store_global_u16(out.address(6) + 2, d, odd);
         // The whole grid adds to the last record of the first thread.
         atomic_add_u64(params.output + 16 * (RECORDS as u64 - 1), x, true);
     }

@@ -2,12 +2,12 @@
 
 use super::{Config, KeyStage, ROWS, STAGES, THREADS, WARPS, partial};
 use crate::arch;
-use crate::mask::Mask;
+use crate::mask::{Entry, Mask};
 use crate::params::Forward;
 use crate::score::ScoreMod;
 use crate::softmax::OnlineSoftmax;
 use crate::split::Split;
-use crate::tile::{Accumulator, Extent, FLUSH_INTERVAL, N, Operand, Shared, Threads, warp, widening};
+use crate::tile::{Accumulator, Extent, FLUSH_INTERVAL, N, Operand, Shared, Threads, uniform, warp, widening};
 use crate::work::{SharedRows, WorkTile};
 
 /// How the warps divide a tile: by fragments of rows first, and those left over by keys.
@@ -66,7 +66,8 @@ pub unsafe fn attend<C: Config>(
     let stage = |block: u32| KeyStage::<C>::nth(arch::shared_base(), (block - blocks.start) % stages);
     let start_loading = |block: u32| {
         if block < blocks.end {
-            stage(block).start_loading(THREADS, params, &WorkTile::load(address).0, Some(address), block);
+            let listed = if C::IS_CUSTOM { params.custom.lists.block(block) } else { block };
+            stage(block).start_loading(THREADS, params, &WorkTile::load(address).0, Some(address), listed);
         }
     };
     let finish_loading = || {
@@ -98,7 +99,11 @@ pub unsafe fn attend<C: Config>(
     }
     arch::cp_async_commit();
     meanwhile();
-    let mask = Mask::new(&params.window, SharedRows { address, first: warps.first_row });
+    let mask = Mask::new(
+        &params.window,
+        C::IS_CUSTOM.then_some(&params.custom),
+        SharedRows { address, first: warps.first_row },
+    );
     let score_mod = params.score_mod_of::<C::Cached>(tile);
     finish_loading();
     let load = |first, step| if C::IS_FP8 { q.left_operand_by_quads(first, step) } else { q.left_operand(first, step) };
@@ -116,23 +121,31 @@ pub unsafe fn attend<C: Config>(
         start_loading(block + stages - 1);
         arch::cp_async_commit();
         let mut first = if warps.attends() { warps.key_warp * C::Step::N as u32 } else { C::Keys::N as u32 };
+        let entry = C::IS_CUSTOM.then(|| Entry(uniform(params.custom.lists.entry(block).0)));
         while first < C::Keys::N as u32 {
-            let start = block * C::Keys::N as u32 + first;
+            let start = entry.map_or(block, Entry::block) * C::Keys::N as u32 + first;
             let (k, v) = (stage(block).k.part(first), stage(block).v.part::<C::Step>(first));
             first += warps.key_warps * C::Step::N as u32;
             // A split has the keys that any query of its sequence sees, and hidden ones would take the slow product.
-            if mask.is_far_from::<C::Step>(start) {
+            if !C::IS_CUSTOM && mask.is_far_from::<C::Step>(start) {
+                continue;
+            }
+            let visit = mask.visit_from::<C::Step>(start, entry.is_some_and(Entry::is_partial));
+            if visit.is_hidden::<C::Step>() {
                 continue;
             }
             let mut scores = dot_products::<C>(q, k);
             score_mod.apply::<_, true>(&mut scores, mask.rows, start);
-            mask.apply(&mut scores, start, f32::NEG_INFINITY);
+            if C::IS_CUSTOM && params.bias.exists() {
+                params.bias.add::<C::Element, _>(&mut scores, &mask.rows.load(), None, start);
+            }
+            mask.apply(&mut scores, visit, f32::NEG_INFINITY);
             let p = softmax.update(scores, &score_mod);
             let care = (is_long, params.zero);
             if C::IS_FP8 {
-                mask.add_product(&mut values, p, &widening::Widened(v, C::FAMILY), start, care);
+                mask.add_product(&mut values, p, &widening::Widened(v, C::FAMILY), visit, care);
             } else {
-                mask.add_product(&mut values, p, &v.cast::<C::Element>(), start, care);
+                mask.add_product(&mut values, p, &v.cast::<C::Element>(), visit, care);
             }
         }
     }

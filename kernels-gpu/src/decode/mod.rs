@@ -48,6 +48,8 @@ pub struct Params {
 pub(crate) trait Config {
     const FAMILY: Family;
     const IS_FP8: bool = Self::Cached::BYTES == 1;
+    /// Whether it takes a custom mask and a bias.
+    const IS_CUSTOM: bool;
     /// Of the queries and the output.
     type Element: Element;
     /// Of the keys and values: `Element`, or e4m3.
@@ -78,8 +80,9 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         arch::wait_for_previous_grid();
         arch::allow_next_grid();
     }
-    let Forward { schedule, window, .. } = &params.forward;
-    let mut splits = Splits::new(schedule, window, &params.partition, C::Keys::N as u32);
+    let Forward { schedule, window, custom, .. } = &params.forward;
+    let mask = (window, C::IS_CUSTOM.then_some(&custom.lists));
+    let mut splits = Splits::new(schedule, mask, &params.partition, C::Keys::N as u32);
     while let Some(split) = splits.next() {
         work_on::<C>(params, &split);
         arch::sync_threads();

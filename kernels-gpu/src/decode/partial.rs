@@ -126,7 +126,7 @@ impl Partial {
         query: Query,
         column: u32,
     ) {
-        let is_masked = params.window.is_fully_masked(tile, query.token);
+        let is_masked = params.window.is_fully_masked(tile, query.token) | C::IS_CUSTOM & (self.stats.sum == 0.0);
         let result = self.stats.result::<C::Element>(score_mod).unless_masked(is_masked).with_sink(score_mod, query);
         let factor = result.normaliser * params.value_descale::<C::Cached>(tile);
         let [a, b, c, d] = self.values.map(|value| if is_masked { 0.0 } else { value * factor });

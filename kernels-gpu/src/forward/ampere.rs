@@ -4,14 +4,15 @@
 //! load the next block of those while they work on the current one.
 
 use super::fallback::{Suspects, fallback};
+use super::{BiasTile, bias_bytes, block_at, entry_at, is_biased, key_blocks, mask, to_logits, visit};
 use super::{epilogue::epilogue, output_rows, stage::Stage, to_scores, with_dropout};
 use crate::arch;
 use crate::config::Config;
 use crate::kernel::Family;
-use crate::mask::{KeyBlocks, Mask};
+use crate::mask::KeyBlocks;
 use crate::params::Forward;
 use crate::softmax::{Output, SecondLevel, Softmax};
-use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, any, warp};
+use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, any, uniform, warp};
 use crate::work::{SharedRows, WorkTile};
 
 type QueryTile<C> = Shared<<C as Config>::Element, <C as Config>::Queries, <C as Config>::HeadDim>;
@@ -24,9 +25,15 @@ pub const fn threads<C: Config>() -> u32 {
     32 * C::VARIANT.warps
 }
 
-/// The shared memory of a CTA: the queries, two stages of keys and values, the second level, and each warp's tile.
+/// Where the stages of keys and values end.
+const fn stages_end<C: Config>() -> u32 {
+    QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES
+}
+
+/// The shared memory of a CTA: the queries, two stages of keys and values, the bias, the second level, and each warp's
+/// tile.
 pub const fn shared_bytes<C: Config>() -> u32 {
-    QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES + SecondLevel::<C>::BYTES + C::VARIANT.warps * WorkTile::BYTES
+    stages_end::<C>() + bias_bytes::<C>() + SecondLevel::<C>::BYTES + C::VARIANT.warps * WorkTile::BYTES
 }
 
 /// The stage that a block of keys goes through.
@@ -41,7 +48,7 @@ fn stage<C: Config>(block: u32) -> KeyStage<C> {
 /// The rows' tile is in shared memory.
 #[inline]
 unsafe fn second_level<C: Config>(rows: SharedRows) -> SecondLevel<C> {
-    let address = arch::shared_base() + QueryTile::<C>::BYTES + 2 * KeyStage::<C>::BYTES;
+    let address = arch::shared_base() + stages_end::<C>() + bias_bytes::<C>();
     SecondLevel::at(address, 2 * rows.first + rows.opaque_lane(), 0)
 }
 
@@ -52,7 +59,7 @@ unsafe fn second_level<C: Config>(rows: SharedRows) -> SecondLevel<C> {
 /// its schedule was made for this variant.
 #[inline]
 pub unsafe fn kernel<C: Config>(params: &Forward, _address: u64) {
-    let Some(tile) = params.schedule.tile(arch::block_idx()) else { return };
+    let Some(tile) = params.schedule.tile_if_custom(arch::block_idx(), C::IS_CUSTOM) else { return };
     let count = C::VARIANT.fragments;
     let address = arch::shared_base() + shared_bytes::<C>() - (warp() + 1) * WorkTile::BYTES;
     tile.store_for_warp(address, 0);
@@ -78,7 +85,8 @@ unsafe fn attend<C: Config>(
     rows: [SharedRows; 2],
 ) -> ([Softmax<C>; 2], [Output<C>; 2]) {
     let (count, score_mod) = (C::VARIANT.fragments, &params.score_mod);
-    let blocks = params.window.blocks(tile, params.schedule.tile_tokens, C::Keys::N as u32);
+    let blocks = key_blocks::<C>(params, tile);
+    let blocks = if C::IS_CUSTOM { KeyBlocks::from_words(blocks.words().map(|word| uniform(word))) } else { blocks };
     let q = QueryTile::<C>::at(arch::shared_base());
     // Rows past the end repeat a real query, so their P stays finite: a tf32 product mixes the rows of a lane.
     q.copy_rows(Threads::all(threads::<C>()), params.head_dim, |_, row| {
@@ -87,14 +95,22 @@ unsafe fn attend<C: Config>(
     let paged_tile = C::VARIANT.reads_pages.then_some(rows[0].address);
     let start_loading = |block| {
         // Dropout leaves no registers for the tile's addresses.
-        let tile = &if C::VARIANT.drops { rows[0].load().tile } else { *tile };
-        stage::<C>(block).start_loading(threads::<C>(), params, tile, paged_tile, block)
+        let tile = &if C::VARIANT.drops || C::IS_CUSTOM { rows[0].load().tile } else { *tile };
+        stage::<C>(block).start_loading(threads::<C>(), params, tile, paged_tile, block_at::<C>(params, block))
+    };
+    let bias = |i: usize| BiasTile::<C>::of(arch::shared_base() + stages_end::<C>(), rows[i].first);
+    let request_bias = |block| {
+        if is_biased::<C>(params) {
+            let start = block_at::<C>(params, block) * C::Keys::N as u32;
+            (0..count).for_each(|i| bias(i).request(&params.bias, &rows[i].load(), None, start));
+        }
     };
     start_loading(blocks.first());
+    request_bias(blocks.first());
     finish_loading();
 
     let q = q.part::<N<32>>(rows[0].first);
-    let masks = rows.map(|rows| Mask::new(&params.window, rows));
+    let masks = rows.map(|rows| mask::<C>(params, rows));
     let held =
         [0, 1].map(|i| if C::VARIANT.holds_queries && i < count { q.rows(16 * i as u32) } else { Operand::zero() });
     let queries = |i: usize, step| {
@@ -102,16 +118,32 @@ unsafe fn attend<C: Config>(
     };
     let mut softmax = [Softmax::<C>::new(score_mod), Softmax::new(score_mod)];
     let mut output = [Output::<C>::zero(), Output::zero()];
+    // Worked out again, they hold no registers in the main loop.
+    let blocks_again = || key_blocks::<C>(params, &rows[0].load().tile);
     for block in blocks.iter() {
         if !blocks.is_last(block) {
             start_loading(blocks.after(block));
         }
         let Stage { k, v } = stage::<C>(block);
-        if masks[0].sees_any::<C::Keys>(&masks[count - 1], block * C::Keys::N as u32) {
+        let entry = entry_at::<C>(params, block);
+        let first = visit::<C>(&masks[0], entry);
+        let visits = [first, if count == 2 { visit::<C>(&masks[1], entry) } else { first }];
+        let is_seen = match C::IS_CUSTOM {
+            // The stage for the bias is refilled within the branch.
+            true => C::HAS_BIAS || !(0..count).all(|i| visits[i].is_hidden::<C::Keys>()),
+            false => masks[0].sees_any::<C::Keys>(&masks[count - 1], first.start),
+        };
+        if is_seen {
             let mut scores = [Accumulator::zero(); 2];
             warp::add_transposed_product(&mut scores, count, queries, k);
             for i in 0..count {
-                to_scores::<C>(&mut scores[i], block, &masks[i], score_mod);
+                to_logits::<C>(&mut scores[i], params, bias(i), rows[i], first.start);
+            }
+            if !blocks.is_last(block) {
+                request_bias(blocks.after(block));
+            }
+            for i in 0..count {
+                to_scores::<C>(&mut scores[i], visits[i], &masks[i], score_mod);
                 output[i].rescale(softmax[i].update_max(&mut scores[i], masks[i].exists, false));
             }
             // No branch from here on, so ptxas interleaves the exponentials with the products.
@@ -122,28 +154,22 @@ unsafe fn attend<C: Config>(
                 if Output::<C>::HAS_SUMS {
                     warp::add_row_sums(&mut output[i].sums, &p[i]);
                 }
-                p[i] = with_dropout::<C, _, _>(params, rows[i], block, p[i]);
+                p[i] = with_dropout::<C, _, _>(params, rows[i], first.start, p[i]);
             }
             warp::add_product(output.each_mut().map(|output| &mut output.values), count, &p, v);
         }
         finish_loading();
         if !blocks.is_last(block) && SecondLevel::<C>::is_due(blocks.after(block)) {
-            let has_flushed = SecondLevel::<C>::has_flushed(key_blocks::<C>(params, rows[0]), block);
+            let has_flushed = SecondLevel::<C>::has_flushed(blocks_again(), block);
             for i in 0..count {
                 second_level(rows[i]).flush(&mut output[i], &mut softmax[i], output_rows(params, rows[i]), has_flushed);
             }
         }
     }
-    if SecondLevel::<C>::has_flushed(key_blocks::<C>(params, rows[0]), blocks.last()) {
+    if SecondLevel::<C>::has_flushed(blocks_again(), blocks.last()) {
         (0..count).for_each(|i| second_level(rows[i]).merge(&mut output[i], &softmax[i], output_rows(params, rows[i])));
     }
     (softmax, output)
-}
-
-/// The tile's blocks, worked out again so that they hold no registers in the main loop.
-#[inline]
-unsafe fn key_blocks<C: Config>(params: &Forward, rows: SharedRows) -> KeyBlocks {
-    params.window.blocks(&rows.load().tile, params.schedule.tile_tokens, C::Keys::N as u32)
 }
 
 /// After this the loaded stage is complete, and no warp still reads the other one.

@@ -6,28 +6,112 @@ mod fallback;
 pub mod hopper;
 pub mod stage;
 
+use crate::bias::BiasStage;
 use crate::config::Config;
-use crate::mask::Mask;
+use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
 use crate::score::ScoreMod;
 use crate::softmax::{Scores, Softmax};
 use crate::tile::{Bf16, Element, Extent, GlobalRows, Operand, Storage};
-use crate::work::{SharedRows, WorkTile};
+use crate::work::{Rows, SharedRows, WorkTile};
 
-/// Turns the dot products with a block of keys into masked scores. A full block without a score mod costs one branch.
+/// A fragment's stage for the bias, in a kernel that has one.
+type BiasTile<C> = BiasStage<Wide<C>, <C as Config>::Keys>;
+
+/// The shared memory of all fragments' stages for the bias.
+const fn bias_bytes<C: Config>() -> u32 {
+    if C::HAS_BIAS { BiasTile::<C>::bytes(C::VARIANT.queries()) } else { 0 }
+}
+
+/// Whether the call has a bias.
+#[inline]
+fn is_biased<C: Config>(params: &Forward) -> bool {
+    C::HAS_BIAS && params.bias.exists()
+}
+
+/// # Safety
+/// As [`Mask::new`].
+#[inline]
+unsafe fn mask<C: Config>(params: &Forward, rows: SharedRows) -> Mask<'_> {
+    Mask::new(&params.window, C::IS_CUSTOM.then_some(&params.custom), rows)
+}
+
+/// The blocks of keys that a tile visits.
+///
+/// # Safety
+/// Its list, if it has one, has been written.
+#[inline]
+unsafe fn key_blocks<C: Config>(params: &Forward, tile: &WorkTile) -> KeyBlocks {
+    if C::IS_CUSTOM {
+        return params.custom.lists.places(params.custom.lists.number(tile, tile.head));
+    }
+    params.window.blocks(tile, params.schedule.tile_tokens, C::Keys::N as u32)
+}
+
+/// The block that one of [`key_blocks`] stands for.
+///
+/// # Safety
+/// As [`key_blocks`], and the warp is converged.
+#[inline]
+unsafe fn block_at<C: Config>(params: &Forward, place: u32) -> u32 {
+    if C::IS_CUSTOM { params.custom.lists.block(place) } else { place }
+}
+
+/// The same block as a list names it.
+///
+/// # Safety
+/// As [`key_blocks`].
+#[inline]
+unsafe fn entry_at<C: Config>(params: &Forward, place: u32) -> Entry {
+    if C::IS_CUSTOM { params.custom.lists.entry(place) } else { Entry(place) }
+}
+
+/// What a fragment's mask makes of an [`entry_at`].
+///
+/// # Safety
+/// As [`Mask::visit`].
+#[inline(always)]
+unsafe fn visit<C: Config>(mask: &Mask, entry: Entry) -> Visit {
+    if C::IS_CUSTOM { mask.visit::<C::Keys>(entry) } else { Visit::at(entry.0 * C::Keys::N as u32) }
+}
+
+/// In a kernel with a bias, turns the dot products with a block of keys into logits.
+///
+/// # Safety
+/// As [`to_scores`] and [`BiasStage::add`].
+#[inline(always)]
+unsafe fn to_logits<C: Config>(
+    dots: &mut Scores<C>,
+    params: &Forward,
+    stage: BiasTile<C>,
+    rows: SharedRows,
+    start: u32,
+) {
+    if C::HAS_BIAS {
+        params.score_mod.apply::<_, false>(dots, rows, start);
+    }
+    if is_biased::<C>(params) {
+        stage.add(dots, &params.bias, rows, None::<fn(&Rows) -> u32>, start);
+    }
+}
+
+/// Turns the dot products with a block of keys, or what [`to_logits`] has made of them, into masked scores. A full
+/// block without a score mod costs one branch.
 ///
 /// # Safety
 /// The warp is converged, the mask's tile is still in shared memory, and the slopes are readable.
 #[inline]
-unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, block: u32, mask: &Mask, score_mod: &ScoreMod) {
-    let start = block * C::Keys::N as u32;
-    if mask.is_partial::<C::Keys>(start) | score_mod.is_active() {
-        score_mod.apply::<_, false>(dots, mask.rows, start);
-        mask.apply(dots, start, Softmax::<C>::MASKED);
+unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, visit: Visit, mask: &Mask, score_mod: &ScoreMod) {
+    if C::HAS_BIAS {
+        mask.apply(dots, visit, Softmax::<C>::MASKED);
+    } else if mask.is_partial::<C::Keys>(visit) | score_mod.is_active() {
+        score_mod.apply::<_, false>(dots, mask.rows, visit.start);
+        mask.apply(dots, visit, Softmax::<C>::MASKED);
     }
 }
 
-/// A block's P after dropout, in a kernel that has it. Entries that it removes count in the row sums all the same.
+/// The P of the keys from `start` after dropout, in a kernel that has it. Entries that it removes count in the row sums
+/// all the same.
 ///
 /// # Safety
 /// The warp is converged, the rows' tile is still in shared memory, and the generator's state is readable.
@@ -35,13 +119,13 @@ unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, block: u32, mask: &Mask, sc
 unsafe fn with_dropout<C: Config, E: Storage, W: Extent>(
     params: &Forward,
     rows: SharedRows,
-    block: u32,
+    start: u32,
     mut p: Operand<E, W>,
 ) -> Operand<E, W> {
-    if C::VARIANT.drops {
+    if C::VARIANT.drops && (!C::IS_CUSTOM || params.dropout.is_on()) {
         let rows = rows.load();
         let source = params.dropout.source(&rows, rows.tile.head);
-        params.dropout.mask(source, block * W::N as u32, false).apply(&mut p);
+        params.dropout.mask(source, start, false).apply(&mut p);
     }
     p
 }

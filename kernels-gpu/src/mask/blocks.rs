@@ -5,6 +5,8 @@ use core::ops::Range;
 
 /// One or more blocks of keys. They are visited from the highest to the lowest: under a causal mask that starts at
 /// the diagonal, where a language model's large scores tend to be.
+///
+/// Under a custom mask the numbers are not blocks but places in the [lists](super::BlockLists), which name the blocks.
 #[derive(Clone, Copy)]
 pub(crate) struct KeyBlocks {
     lowest: u32,

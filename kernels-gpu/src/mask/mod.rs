@@ -1,21 +1,76 @@
 //! Which keys a query sees, which blocks of keys a tile visits, and which of those need masking.
 
 mod blocks;
+mod custom;
+mod lists;
+mod map;
 mod values;
+mod visible;
 mod window;
 
 pub(crate) use blocks::KeyBlocks;
+pub use custom::CustomMask;
+pub use lists::BlockLists;
+pub(crate) use lists::Entry;
+pub use map::BlockMap;
 pub(crate) use window::KeyRange;
 pub use window::Window;
 
-use crate::tile::{Accumulator, Extent, column};
-use crate::work::SharedRows;
+use crate::arch;
+use crate::tile::{Accumulator, Extent, column, uniform};
+use crate::work::{Rows, SharedRows};
+use visible::Visible;
+
+/// A block as one fragment's rows meet it.
+#[derive(Clone, Copy)]
+pub(crate) struct Visit {
+    /// Its first key.
+    pub start: u32,
+    /// Under a custom mask: not 0 if some of the fragment's scores are hidden, and which are not.
+    is_partial: u32,
+    visible: Visible,
+}
+
+impl Visit {
+    /// All that a window needs to know. Under a custom mask it is a full block.
+    #[inline]
+    pub fn at(start: u32) -> Self {
+        Self { start, is_partial: 0, visible: Visible::all(false) }
+    }
+
+    /// `look_up` runs only if the block `may_be_partial`.
+    #[inline(always)]
+    unsafe fn of<W: Extent>(start: u32, may_be_partial: bool, all: Visible, look_up: impl FnOnce() -> Visible) -> Self {
+        if !may_be_partial {
+            return Self { start, is_partial: 0, visible: all };
+        }
+        let visible = look_up();
+        Self { start, is_partial: arch::vote_any(!visible.all_and_any::<W>().0).into(), visible }
+    }
+
+    /// Whether a custom mask hides all of the fragment's scores.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn is_hidden<W: Extent>(&self) -> bool {
+        self.is_partial != 0 && !arch::vote_any(self.visible.all_and_any::<W>().1)
+    }
+
+    /// Whether it is a custom mask's partial block.
+    #[inline]
+    pub fn is_partial(&self) -> bool {
+        self.is_partial != 0
+    }
+}
 
 /// The mask of one fragment's rows. It holds only what every block of keys needs; partial blocks, which are rare,
 /// load the rest again.
 #[derive(Clone, Copy)]
-pub(crate) struct Mask {
+pub(crate) struct Mask<'a> {
     window: Window,
+    /// Whether there is one is known at compile time.
+    pub custom: Option<&'a CustomMask>,
     pub rows: SharedRows,
     /// Whether this lane's two rows exist.
     pub exists: [bool; 2],
@@ -27,16 +82,17 @@ pub(crate) struct Mask {
     pub union: KeyRange,
 }
 
-impl Mask {
+impl<'a> Mask<'a> {
     /// # Safety
     /// The tile stays in shared memory while the mask is in use.
     #[inline]
-    pub unsafe fn new(window: &Window, shared_rows: SharedRows) -> Self {
+    pub unsafe fn new(window: &Window, custom: Option<&'a CustomMask>, shared_rows: SharedRows) -> Self {
         let rows = shared_rows.load();
         let (top, bottom) =
             (window.key_range(&rows.tile, rows.query(0).token), window.key_range(&rows.tile, rows.query(15).token));
         Self {
             window: *window,
+            custom,
             rows: shared_rows,
             exists: rows.mine().map(|query| query.exists),
             common: KeyRange { first: bottom.first, last: top.last },
@@ -51,29 +107,77 @@ impl Mask {
     /// As [`Self::new`].
     #[inline]
     pub unsafe fn reloaded(&self) -> Self {
-        Self::new(&self.window, self.rows)
+        Self::new(&self.window, self.custom, self.rows)
     }
 
-    /// Whether the block of keys from `start` is partial: some row does not see all of it. Other blocks are full.
+    /// The block of keys that an entry of a list names.
+    ///
+    /// # Safety
+    /// As [`Self::new`]. The warp is converged, and a custom mask covers the rows.
+    #[inline(always)]
+    pub unsafe fn visit<W: Extent>(&self, entry: Entry) -> Visit {
+        let entry = Entry(uniform(entry.0));
+        self.visit_from::<W>(entry.block() * W::N as u32, entry.is_partial())
+    }
+
+    /// The keys from `start`, which are known to be all visible unless they `may_be_partial`.
+    ///
+    /// # Safety
+    /// As [`Self::visit`].
+    #[inline(always)]
+    pub unsafe fn visit_from<W: Extent>(&self, start: u32, may_be_partial: bool) -> Visit {
+        let Some(custom) = self.custom else { return Visit::at(start) };
+        let look_up = || Visible::of_keys::<W>(custom, &self.rows.load(), start);
+        Visit::of::<W>(start, may_be_partial, Visible::all(false), look_up)
+    }
+
+    /// As [`Self::visit`], where the rows are keys and the block holds the queries of a `head`.
+    ///
+    /// # Safety
+    /// As [`Self::visit`].
+    #[inline(always)]
+    pub unsafe fn visit_queries<W: Extent>(&self, entry: Entry, head: impl FnOnce(&Rows) -> u32) -> Visit {
+        let entry = Entry(uniform(entry.0));
+        let start = entry.block() * W::N as u32;
+        let Some(custom) = self.custom else { return Visit::at(start) };
+        Visit::of::<W>(start, entry.is_partial(), Visible::all(true), || {
+            let rows = &self.rows.load();
+            Visible::of_queries::<W>(custom, rows, head(rows), start)
+        })
+    }
+
+    /// Whether a block of keys is partial: some row does not see all of it. Other blocks are full.
     #[inline]
-    pub fn is_partial<W: Extent>(&self, start: u32) -> bool {
+    pub fn is_partial<W: Extent>(&self, visit @ Visit { start, .. }: Visit) -> bool {
+        if self.custom.is_some() {
+            return visit.is_partial();
+        }
         (start + W::N as u32 - 1) as i32 > self.common.last || (start as i32) < self.common.first
     }
 
-    /// As [`Self::is_partial`], but places past the sequence's end do not count: their values are loaded as zeros.
+    /// As [`Self::is_partial`], but places past the sequence's end need not count: their values are loaded as zeros.
     #[inline]
-    fn hides_keys<W: Extent>(&self, start: u32) -> bool {
+    fn hides_keys<W: Extent>(&self, visit: Visit, zero: u32) -> bool {
+        if self.custom.is_some() {
+            return visit.is_partial + zero != 0;
+        }
+        let start = visit.start + zero;
         !self.sees_end & ((start + W::N as u32 - 1) as i32 > self.common.last) | ((start as i32) < self.common.first)
     }
 
-    /// The first partial block among `block` and those that are visited after it, or -1.
+    /// The first block among `block` and those that are visited after it that the window makes partial, or -1. A list
+    /// tells that only when the block comes.
     #[inline]
     pub fn next_partial<W: Extent>(&self, block: u32) -> i32 {
+        if self.custom.is_some() {
+            return -1;
+        }
         let lowest_full = (self.common.first as u32).div_ceil(W::N as u32);
-        if self.is_partial::<W>(block * W::N as u32) { block as i32 } else { lowest_full as i32 - 1 }
+        if self.is_partial::<W>(Visit::at(block * W::N as u32)) { block as i32 } else { lowest_full as i32 - 1 }
     }
 
-    /// Whether any row from this fragment down to the one of `lowest` sees a key of the block from `start`.
+    /// Whether the window lets any row from this fragment down to the one of `lowest` see a key of the block from
+    /// `start`.
     #[inline]
     pub fn sees_any<W: Extent>(&self, lowest: &Self, start: u32) -> bool {
         (start as i32 <= lowest.union.last) & ((start + W::N as u32) as i32 > self.union.first)
@@ -92,7 +196,29 @@ impl Mask {
     /// # Safety
     /// As [`Self::new`].
     #[inline(always)]
-    pub unsafe fn apply<W: Extent>(&self, scores: &mut Accumulator<W>, start: u32, hidden: f32) {
+    pub unsafe fn apply<W: Extent>(&self, scores: &mut Accumulator<W>, visit: Visit, hidden: f32) {
+        self.apply_to_part(scores, visit, 0, hidden)
+    }
+
+    /// As [`Self::apply`], for the block's columns from `first` on.
+    ///
+    /// # Safety
+    /// As [`Self::new`].
+    #[inline(always)]
+    pub unsafe fn apply_to_part<W: Extent>(
+        &self,
+        scores: &mut Accumulator<W>,
+        visit: Visit,
+        first: usize,
+        hidden: f32,
+    ) {
+        if self.custom.is_some() {
+            if visit.is_partial() {
+                visit.visible.apply(scores, first, hidden);
+            }
+            return;
+        }
+        let start = visit.start + first as u32;
         if (start + W::N as u32 - 1) as i32 > self.common.last {
             let limit =
                 self.window.key_ranges(&self.rows.load()).map(|key_range| key_range.last - (start + column()) as i32);

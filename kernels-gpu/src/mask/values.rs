@@ -3,14 +3,14 @@
 //! A P of 0 does not cancel a NaN or an infinity. So where a block hides keys, such values are left out of the product,
 //! and a second product finds the rows that see them.
 
-use super::Mask;
+use super::{Mask, Visit};
 use crate::arch::{self, Format};
 use crate::tile::warp::{RightFragment, RightOperand, add_fragment};
 use crate::tile::{Accumulator, Element, Extent, Operand};
 use core::hint::select_unpredictable;
 
-impl Mask {
-    /// Scales the rows of `output` by `factors`, and adds P V for the keys from `start`. A sum that `is_long` is taken
+impl Mask<'_> {
+    /// Scales the rows of `output` by `factors`, and adds P V for the keys of a `visit`. A sum that `is_long` is taken
     /// on the vector units, which do not drift as the tensor cores do. `zero` is for [`arch::scheduling_fence`].
     ///
     /// # Safety
@@ -21,16 +21,16 @@ impl Mask {
         output: &mut Accumulator<W>,
         (p, factors): (Operand<E, K>, [f32; 2]),
         values: &impl RightOperand<E, K>,
-        start: u32,
+        visit: Visit,
         (is_long, zero): (bool, u32),
     ) {
         output.scale_rows(factors);
-        if !(is_long | self.hides_keys::<K>(start)) {
+        if !(is_long | self.hides_keys::<K>(visit, 0)) {
             let fragments = output.fragments_mut();
             values.for_each(|j, v| fragments[j] = add_fragment(fragments[j], &p, v));
         }
         // As an `else`, each way would get registers of its own for the output.
-        let hides_keys = self.hides_keys::<K>(start + zero);
+        let hides_keys = self.hides_keys::<K>(visit, zero);
         if is_long | hides_keys {
             let exempt = if hides_keys { 0 } else { u32::MAX };
             let finite = |pair| pair & (exempt | !E::non_finite_halves(pair));
@@ -39,7 +39,7 @@ impl Mask {
         if hides_keys {
             let mut visible = Accumulator::<K>::zero();
             visible.update(|_, _, _| 1.0);
-            self.apply(&mut visible, start, 0.0);
+            self.apply(&mut visible, visit, 0.0);
             let non_finite = |pair| E::ONES & E::non_finite_halves(pair);
             let to_nan = |count: f32| select_unpredictable(count > 0.0, f32::NAN, 0.0);
             let visible = visible.narrow::<E>();

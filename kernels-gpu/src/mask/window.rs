@@ -1,11 +1,11 @@
 //! The sliding window, of which a causal mask is a special case.
 
 use super::KeyBlocks;
-use crate::work::{Rows, WorkTile};
+use crate::work::{Rows, Sequence, WorkTile};
 
 /// A query at position `p` sees the keys `p - left ..= p + right`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Window {
     pub left: i32,
     pub right: i32,
@@ -22,14 +22,22 @@ impl Window {
     /// A bound that no sequence reaches, and that overflows no position.
     pub const OPEN: i32 = 1 << 30;
 
+    /// That of a pass over keys, whose rows are keys.
+    pub const fn transposed(self) -> Self {
+        Self { left: self.right, right: self.left }
+    }
+
+    /// The keys that a token of a sequence sees.
+    #[inline]
+    pub(crate) fn keys_of(&self, sequence: &Sequence, token: u32) -> KeyRange {
+        let position = sequence.position(token);
+        KeyRange { first: (position - self.left).max(0), last: (position + self.right).min(sequence.keys as i32 - 1) }
+    }
+
     /// The keys that a token of the tile's sequence sees.
     #[inline]
     pub(crate) fn key_range(&self, tile: &WorkTile, token: u32) -> KeyRange {
-        let position = tile.position(token);
-        KeyRange {
-            first: (position - self.left).max(0),
-            last: (position + self.right).min(tile.sequence.keys as i32 - 1),
-        }
+        self.keys_of(&tile.sequence, token)
     }
 
     /// What this lane's two rows see.

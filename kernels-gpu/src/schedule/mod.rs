@@ -47,6 +47,11 @@ pub struct Schedule {
     pub last_group_pairs: u32,
     /// 1 if L2 groups start with their first tokens instead.
     pub ascends: u32,
+    /// Only kernels for custom masks read the fields from here on. If this is not 0, so many pairs of each sequence go
+    /// together, before the next ones of any. Sequences that share a bias then find it in L2.
+    pub run_pairs: u32,
+    /// The tiles of a pair start at this one.
+    pub first_slot: u32,
 }
 
 impl Schedule {
@@ -62,13 +67,29 @@ impl Schedule {
     /// The warp is converged, and the offsets are readable.
     #[inline]
     pub(crate) unsafe fn tile(&self, number: u32) -> Option<WorkTile> {
+        self.tile_if_custom(number, false)
+    }
+
+    /// As [`Self::tile`], in a kernel that `is_custom` or not.
+    ///
+    /// # Safety
+    /// As [`Self::tile`].
+    #[inline(always)]
+    pub(crate) unsafe fn tile_if_custom(&self, number: u32, is_custom: bool) -> Option<WorkTile> {
         let before_last_group = self.pairs - self.last_group_pairs;
         let before = (divide(number, self.group_pairs * self.pair_tiles).0 * self.group_pairs).min(before_last_group);
         let width = if before == before_last_group { self.last_group_pairs } else { self.group_pairs };
         let (place, pair) = divide(number - before * self.pair_tiles, width);
-        let (batch, pair) = divide(self.first_pair + before + pair, self.sequence_pairs());
+        let (batch, pair) = if is_custom && self.run_pairs != 0 {
+            let (run, pair) = divide(self.first_pair + before + pair, self.run_pairs);
+            let (run, batch) = divide(run, self.offsets.sequences);
+            (batch, run * self.run_pairs + pair)
+        } else {
+            divide(self.first_pair + before + pair, self.sequence_pairs())
+        };
 
         let slot = if self.ascends != 0 { place } else { self.pair_tiles - 1 - place };
+        let slot = if is_custom { self.first_slot + slot } else { slot };
         let part = if self.is_packed() { varlen::owner(self, slot) } else { batch };
         let sequence = self.sequence(part);
         let first_slot = if self.is_packed() { divide(sequence.first_query, self.tile_tokens).0 + part } else { 0 };
@@ -168,7 +189,7 @@ impl TileScheduler {
     /// # Safety
     /// One converged warp of the CTA calls it, and the counter and offsets are valid.
     #[inline]
-    unsafe fn next(&mut self, schedule: &Schedule) -> Option<WorkTile> {
+    unsafe fn next(&mut self, schedule: &Schedule, is_custom: bool) -> Option<WorkTile> {
         let [cta, ctas] = [arch::block_idx(), arch::grid_dim()];
         loop {
             let number = if self.round >= self.static_rounds && schedule.counter != 0 {
@@ -181,7 +202,7 @@ impl TileScheduler {
             if number >= schedule.tiles() {
                 return None;
             }
-            if let Some(tile) = schedule.tile(number) {
+            if let Some(tile) = schedule.tile_if_custom(number, is_custom) {
                 return Some(tile);
             }
         }

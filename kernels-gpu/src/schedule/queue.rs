@@ -54,12 +54,12 @@ impl Job {
 #[inline]
 pub unsafe fn run_scheduler(
     mut scheduler: TileScheduler,
-    schedule: &Schedule,
+    (schedule, is_custom): (&Schedule, bool),
     pipeline: Pipeline,
     plan: impl Fn(WorkTile) -> Option<(Job, u32)>,
 ) {
     let mut slots = Producer::new(pipeline);
-    while let Some(tile) = scheduler.next(schedule) {
+    while let Some(tile) = scheduler.next(schedule, is_custom) {
         let Some((Job { tile, blocks }, part)) = plan(tile) else { continue };
         let slot = slots.acquire();
         if arch::elect_one() {
@@ -110,6 +110,15 @@ impl Receiver {
     pub unsafe fn job(&self) -> Job {
         let (tile, words) = WorkTile::load(self.0.wait());
         Job { tile, blocks: KeyBlocks::from_words(words.map(|word| uniform(word))) }
+    }
+
+    /// Where the next job's tile is.
+    ///
+    /// # Safety
+    /// See the type. [`Self::has_job`] has seen that job.
+    #[inline]
+    pub unsafe fn next_tile_address(&self) -> u32 {
+        self.0.stage_ahead(1)
     }
 
     /// Where the current job's tile stays until [`Self::advance`].

@@ -184,6 +184,7 @@ impl<C: Config> Softmax<C> {
     }
 
     /// Ends the softmax of rows that see these `keys`. A row is not valid if its P is finite and its output is not.
+    /// Under a custom mask, only its sum of 0 tells that a row is fully masked.
     ///
     /// # Safety
     /// The warp is converged.
@@ -213,9 +214,9 @@ impl<C: Config> Softmax<C> {
                 ),
                 is_valid: max::is_accurate::<C>(maxes[row], sum, keys[row]),
             };
-            results[row] = result.unless_masked(is_masked[row]);
-            results[row].is_valid &=
-                across_row(checksum[row], |a, b| a + b).is_finite() | sum.is_nan() & !is_masked[row];
+            let is_masked = is_masked[row] | C::IS_CUSTOM & (sum == 0.0);
+            results[row] = result.unless_masked(is_masked);
+            results[row].is_valid &= across_row(checksum[row], |a, b| a + b).is_finite() | sum.is_nan() & !is_masked;
         }
         results
     }

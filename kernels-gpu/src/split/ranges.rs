@@ -7,7 +7,7 @@
 
 use crate::arch;
 use crate::divisor::{Divisor, divide};
-use crate::mask::{KeyBlocks, Window};
+use crate::mask::{BlockLists, KeyBlocks, Window};
 use crate::schedule::Schedule;
 use crate::tile::lane;
 use crate::work::{Sequence, WorkTile};
@@ -85,6 +85,8 @@ pub(crate) struct Splits<'a> {
 struct Workload<'a> {
     schedule: &'a Schedule,
     window: &'a Window,
+    /// Under a custom mask: one for all tiles of each sequence and KV head.
+    lists: Option<&'a BlockLists>,
     block_keys: u32,
     pair: u32,
 }
@@ -95,7 +97,13 @@ impl Workload<'_> {
         let (schedule, sequence) = (self.schedule, self.schedule.sequence(part));
         let tiles = (sequence.queries + schedule.tile_tokens - 1) >> schedule.tile_tokens.trailing_zeros();
         let whole = WorkTile { sequence, token: 0, head: 0, heads: 0, pack_log2: 0, kv_head: 0 };
-        let blocks = self.window.blocks(&whole, sequence.queries, self.block_keys);
+        let blocks = match self.lists {
+            Some(lists) => {
+                let number = lists.number(&whole, schedule.tile_of(sequence, 0, self.pair).kv_head);
+                lists.places(if schedule.takes(&sequence) & (tiles > 0) { number } else { 0 })
+            }
+            None => self.window.blocks(&whole, sequence.queries, self.block_keys),
+        };
         SequenceWork { sequence, tiles: if schedule.takes(&sequence) { tiles } else { 0 }, blocks }
     }
 }
@@ -107,10 +115,15 @@ impl<'a> Splits<'a> {
     /// The warp is converged, the schedule's lists are readable, its tiles hold a power of two of tokens, and no
     /// sequence can be longer than [`Partition::MAX_WORKLOAD`].
     #[inline]
-    pub unsafe fn new(schedule: &'a Schedule, window: &'a Window, partition: &'a Partition, block_keys: u32) -> Self {
+    pub unsafe fn new(
+        schedule: &'a Schedule,
+        (window, lists): (&'a Window, Option<&'a BlockLists>),
+        partition: &'a Partition,
+        block_keys: u32,
+    ) -> Self {
         let range = partition.pairs.divide(arch::block_idx());
         let pair = arch::block_idx() - range * partition.pairs.value;
-        let workload = Workload { schedule, window, block_keys, pair };
+        let workload = Workload { schedule, window, lists, block_keys, pair };
 
         // Each lane measures a run of sequences.
         let run = schedule.parts().div_ceil(32);

@@ -1,6 +1,6 @@
 //! The list of decoding kernels.
 
-use super::{Family, Kernel};
+use super::{Family, Kernel, Masking};
 use crate::arch::Format;
 
 /// A decoding kernel.
@@ -15,12 +15,14 @@ pub struct DecodeKernel {
     pub dim: usize,
     /// Keys in a block.
     pub keys: usize,
+    /// `Window`, or `Bias`.
+    pub masking: Masking,
 }
 
 /// Defines `DECODE_KERNELS` from lines of `name: family, type of the queries, type of the cache, dim, keys in a block,
-/// keys in a step;`.
+/// keys in a step, masking;`.
 macro_rules! decode_kernels {
-    ($($name:ident: $family:ident, $element:ident, $cached:ident, $dim:literal, $keys:literal, $step:literal;)*) => {
+    ($($name:ident: $family:ident, $element:ident, $cached:ident, $dim:literal, $keys:literal, $step:literal, $masking:ident;)*) => {
         /// Narrowest first.
         pub static DECODE_KERNELS: &[DecodeKernel] = &[$($name::DECODE,)*];
 
@@ -31,12 +33,14 @@ macro_rules! decode_kernels {
 
             pub const DECODE: DecodeKernel = DecodeKernel {
                 kernel: KERNEL, format: tile::$element::FORMAT, cached: tile::$cached::FORMAT, dim: $dim, keys: $keys,
+                masking: Masking::$masking,
             };
 
             struct This;
 
             impl decode::Config for This {
                 const FAMILY: Family = Family::$family;
+                const IS_CUSTOM: bool = Masking::$masking.is_custom();
                 type Element = tile::$element;
                 type Cached = tile::$cached;
                 type Dim = N<$dim>;
@@ -52,29 +56,55 @@ macro_rules! decode_kernels {
 }
 
 decode_kernels! {
-    sm90_decode_bf16_d64: Sm90, Bf16, Bf16, 64, 128, 16;
-    sm90_decode_bf16_d128: Sm90, Bf16, Bf16, 128, 64, 16;
-    sm90_decode_bf16_d256: Sm90, Bf16, Bf16, 256, 32, 16;
-    sm90_decode_f16_d64: Sm90, F16, F16, 64, 128, 16;
-    sm90_decode_f16_d128: Sm90, F16, F16, 128, 64, 16;
-    sm90_decode_f16_d256: Sm90, F16, F16, 256, 32, 16;
-    sm80_decode_bf16_d64: Sm80, Bf16, Bf16, 64, 128, 16;
-    sm80_decode_bf16_d128: Sm80, Bf16, Bf16, 128, 64, 16;
-    sm80_decode_bf16_d256: Sm80, Bf16, Bf16, 256, 32, 16;
-    sm80_decode_f16_d64: Sm80, F16, F16, 64, 128, 16;
-    sm80_decode_f16_d128: Sm80, F16, F16, 128, 64, 16;
-    sm80_decode_f16_d256: Sm80, F16, F16, 256, 32, 16;
+    sm90_decode_bf16_d64: Sm90, Bf16, Bf16, 64, 128, 16, Window;
+    sm90_decode_bf16_d128: Sm90, Bf16, Bf16, 128, 64, 16, Window;
+    sm90_decode_bf16_d256: Sm90, Bf16, Bf16, 256, 32, 16, Window;
+    sm90_decode_f16_d64: Sm90, F16, F16, 64, 128, 16, Window;
+    sm90_decode_f16_d128: Sm90, F16, F16, 128, 64, 16, Window;
+    sm90_decode_f16_d256: Sm90, F16, F16, 256, 32, 16, Window;
+    sm80_decode_bf16_d64: Sm80, Bf16, Bf16, 64, 128, 16, Window;
+    sm80_decode_bf16_d128: Sm80, Bf16, Bf16, 128, 64, 16, Window;
+    sm80_decode_bf16_d256: Sm80, Bf16, Bf16, 256, 32, 16, Window;
+    sm80_decode_f16_d64: Sm80, F16, F16, 64, 128, 16, Window;
+    sm80_decode_f16_d128: Sm80, F16, F16, 128, 64, 16, Window;
+    sm80_decode_f16_d256: Sm80, F16, F16, 256, 32, 16, Window;
 
-    sm90_decode_bf16_e4m3_d64: Sm90, Bf16, E4m3, 64, 128, 32;
-    sm90_decode_bf16_e4m3_d128: Sm90, Bf16, E4m3, 128, 128, 32;
-    sm90_decode_bf16_e4m3_d256: Sm90, Bf16, E4m3, 256, 64, 16;
-    sm90_decode_f16_e4m3_d64: Sm90, F16, E4m3, 64, 128, 32;
-    sm90_decode_f16_e4m3_d128: Sm90, F16, E4m3, 128, 128, 32;
-    sm90_decode_f16_e4m3_d256: Sm90, F16, E4m3, 256, 64, 16;
-    sm80_decode_bf16_e4m3_d64: Sm80, Bf16, E4m3, 64, 128, 32;
-    sm80_decode_bf16_e4m3_d128: Sm80, Bf16, E4m3, 128, 128, 32;
-    sm80_decode_bf16_e4m3_d256: Sm80, Bf16, E4m3, 256, 64, 16;
-    sm80_decode_f16_e4m3_d64: Sm80, F16, E4m3, 64, 128, 32;
-    sm80_decode_f16_e4m3_d128: Sm80, F16, E4m3, 128, 128, 32;
-    sm80_decode_f16_e4m3_d256: Sm80, F16, E4m3, 256, 64, 16;
+    sm90_decode_bf16_e4m3_d64: Sm90, Bf16, E4m3, 64, 128, 32, Window;
+    sm90_decode_bf16_e4m3_d128: Sm90, Bf16, E4m3, 128, 128, 32, Window;
+    sm90_decode_bf16_e4m3_d256: Sm90, Bf16, E4m3, 256, 64, 16, Window;
+    sm90_decode_f16_e4m3_d64: Sm90, F16, E4m3, 64, 128, 32, Window;
+    sm90_decode_f16_e4m3_d128: Sm90, F16, E4m3, 128, 128, 32, Window;
+    sm90_decode_f16_e4m3_d256: Sm90, F16, E4m3, 256, 64, 16, Window;
+    sm80_decode_bf16_e4m3_d64: Sm80, Bf16, E4m3, 64, 128, 32, Window;
+    sm80_decode_bf16_e4m3_d128: Sm80, Bf16, E4m3, 128, 128, 32, Window;
+    sm80_decode_bf16_e4m3_d256: Sm80, Bf16, E4m3, 256, 64, 16, Window;
+    sm80_decode_f16_e4m3_d64: Sm80, F16, E4m3, 64, 128, 32, Window;
+    sm80_decode_f16_e4m3_d128: Sm80, F16, E4m3, 128, 128, 32, Window;
+    sm80_decode_f16_e4m3_d256: Sm80, F16, E4m3, 256, 64, 16, Window;
+
+    sm90_decode_bf16_d64_general: Sm90, Bf16, Bf16, 64, 128, 16, Bias;
+    sm90_decode_bf16_d128_general: Sm90, Bf16, Bf16, 128, 64, 16, Bias;
+    sm90_decode_bf16_d256_general: Sm90, Bf16, Bf16, 256, 32, 16, Bias;
+    sm90_decode_f16_d64_general: Sm90, F16, F16, 64, 128, 16, Bias;
+    sm90_decode_f16_d128_general: Sm90, F16, F16, 128, 64, 16, Bias;
+    sm90_decode_f16_d256_general: Sm90, F16, F16, 256, 32, 16, Bias;
+    sm80_decode_bf16_d64_general: Sm80, Bf16, Bf16, 64, 128, 16, Bias;
+    sm80_decode_bf16_d128_general: Sm80, Bf16, Bf16, 128, 64, 16, Bias;
+    sm80_decode_bf16_d256_general: Sm80, Bf16, Bf16, 256, 32, 16, Bias;
+    sm80_decode_f16_d64_general: Sm80, F16, F16, 64, 128, 16, Bias;
+    sm80_decode_f16_d128_general: Sm80, F16, F16, 128, 64, 16, Bias;
+    sm80_decode_f16_d256_general: Sm80, F16, F16, 256, 32, 16, Bias;
+
+    sm90_decode_bf16_e4m3_d64_general: Sm90, Bf16, E4m3, 64, 128, 32, Bias;
+    sm90_decode_bf16_e4m3_d128_general: Sm90, Bf16, E4m3, 128, 128, 32, Bias;
+    sm90_decode_bf16_e4m3_d256_general: Sm90, Bf16, E4m3, 256, 64, 16, Bias;
+    sm90_decode_f16_e4m3_d64_general: Sm90, F16, E4m3, 64, 128, 32, Bias;
+    sm90_decode_f16_e4m3_d128_general: Sm90, F16, E4m3, 128, 128, 32, Bias;
+    sm90_decode_f16_e4m3_d256_general: Sm90, F16, E4m3, 256, 64, 16, Bias;
+    sm80_decode_bf16_e4m3_d64_general: Sm80, Bf16, E4m3, 64, 128, 32, Bias;
+    sm80_decode_bf16_e4m3_d128_general: Sm80, Bf16, E4m3, 128, 128, 32, Bias;
+    sm80_decode_bf16_e4m3_d256_general: Sm80, Bf16, E4m3, 256, 64, 16, Bias;
+    sm80_decode_f16_e4m3_d64_general: Sm80, F16, E4m3, 64, 128, 32, Bias;
+    sm80_decode_f16_e4m3_d128_general: Sm80, F16, E4m3, 128, 128, 32, Bias;
+    sm80_decode_f16_e4m3_d256_general: Sm80, F16, E4m3, 256, 64, 16, Bias;
 }

@@ -2,7 +2,7 @@
 
 use super::MaxPolicy::{Conditional, Exact, Group, Speculative};
 use super::RowSum::{Product, Rounded, Vector, Widened};
-use super::{RowSum, Variant};
+use super::{Masking, RowSum, Variant};
 
 pub(super) const HOPPER_128: Variant = Variant {
     head_dim: 128,
@@ -14,6 +14,7 @@ pub(super) const HOPPER_128: Variant = Variant {
     blocks: 1,
     reads_pages: true,
     drops: false,
+    masking: Masking::Window,
     stages: 2,
     query_stages: 2,
     has_ping_pong: true,
@@ -60,6 +61,20 @@ pub(super) const fn speculative(tiles: Variant, row_sum: RowSum, early_fragments
 
 const fn dropping(tiles: Variant) -> Variant {
     Variant { drops: true, reads_pages: false, holds_queries: false, ..tiles }
+}
+
+const fn masked(tiles: Variant) -> Variant {
+    Variant { masking: Masking::Custom, ..tiles }
+}
+
+/// The bias takes the shared memory of a stage.
+const fn biased(tiles: Variant) -> Variant {
+    Variant { masking: Masking::Bias, query_stages: 1, ..tiles }
+}
+
+/// With every option, and blocks of so many `keys`.
+const fn general(tiles: Variant, keys: usize) -> Variant {
+    Variant { drops: true, holds_queries: false, keys, ..biased(tiles) }
 }
 
 /// The paper's whole method, with so many sixteenths of the scaling on the tensor cores.
@@ -152,4 +167,42 @@ forward_kernels! {
     sm80_f16_d64_dropout: ampere, F16, Vector, dropping(AMPERE_64);
     sm80_f16_d128_dropout: ampere, F16, Vector, dropping(AMPERE_128);
     sm80_f16_d256_dropout: ampere, F16, Vector, dropping(AMPERE_256);
+
+    sm90_bf16_d64_masked: hopper, Bf16, Tensor, masked(speculative(HOPPER_64, Widened, 2));
+    sm90_bf16_d128_masked: hopper, Bf16, Tensor, masked(speculative(HOPPER_128, Widened, 8));
+    sm90_bf16_d256_masked: hopper, Bf16, Tensor, masked(speculative(HOPPER_256, Rounded, 2));
+    sm90_bf16_d64_biased: hopper, Bf16, Tensor, biased(speculative(Variant { stages: 2, ..HOPPER_64 }, Widened, 2));
+    sm90_bf16_d128_biased: hopper, Bf16, Tensor, biased(speculative(HOPPER_128, Product, 2));
+    sm90_bf16_d256_biased: hopper, Bf16, Tensor, biased(speculative(HOPPER_256, Rounded, 2));
+    sm90_bf16_d64_general: hopper, Bf16, Vector, general(HOPPER_64, 128);
+    sm90_bf16_d128_general: hopper, Bf16, Vector, general(HOPPER_128, 96);
+    sm90_bf16_d256_general: hopper, Bf16, Vector, general(HOPPER_256, 32);
+    sm80_bf16_d64_masked: ampere, Bf16, Tensor, masked(AMPERE_64.softmax(Conditional, Product));
+    sm80_bf16_d128_masked: ampere, Bf16, Tensor, masked(AMPERE_128.softmax(Conditional, Product));
+    sm80_bf16_d256_masked: ampere, Bf16, Tensor, masked(AMPERE_256.softmax(Conditional, Product));
+    sm80_bf16_d64_biased: ampere, Bf16, Tensor, biased(AMPERE_64.softmax(Conditional, Product));
+    sm80_bf16_d128_biased: ampere, Bf16, Tensor, biased(AMPERE_128.softmax(Conditional, Product));
+    sm80_bf16_d256_biased: ampere, Bf16, Tensor, biased(Variant { keys: 16, ..AMPERE_256.softmax(Conditional, Product) });
+    sm80_bf16_d64_general: ampere, Bf16, Vector, general(AMPERE_64, 64);
+    sm80_bf16_d128_general: ampere, Bf16, Vector, general(Variant { fragments: 1, ..AMPERE_128 }, 32);
+    sm80_bf16_d256_general: ampere, Bf16, Vector, general(AMPERE_256, 16);
+
+    sm90_f16_d64_masked: hopper, F16, Tensor, masked(speculative(HOPPER_64, Widened, 2));
+    sm90_f16_d128_masked: hopper, F16, Tensor, masked(speculative(HOPPER_128, Widened, 8));
+    sm90_f16_d256_masked: hopper, F16, Tensor, masked(speculative(HOPPER_256, Rounded, 2));
+    sm90_f16_d64_biased: hopper, F16, Tensor, biased(speculative(Variant { stages: 2, ..HOPPER_64 }, Widened, 2));
+    sm90_f16_d128_biased: hopper, F16, Tensor, biased(speculative(HOPPER_128, Product, 2));
+    sm90_f16_d256_biased: hopper, F16, Tensor, biased(speculative(HOPPER_256, Rounded, 2));
+    sm90_f16_d64_general: hopper, F16, Vector, general(HOPPER_64, 128);
+    sm90_f16_d128_general: hopper, F16, Vector, general(HOPPER_128, 96);
+    sm90_f16_d256_general: hopper, F16, Vector, general(HOPPER_256, 32);
+    sm80_f16_d64_masked: ampere, F16, Tensor, masked(AMPERE_64.softmax(Conditional, Product));
+    sm80_f16_d128_masked: ampere, F16, Tensor, masked(AMPERE_128.softmax(Conditional, Product));
+    sm80_f16_d256_masked: ampere, F16, Tensor, masked(AMPERE_256.softmax(Conditional, Product));
+    sm80_f16_d64_biased: ampere, F16, Tensor, biased(AMPERE_64.softmax(Conditional, Product));
+    sm80_f16_d128_biased: ampere, F16, Tensor, biased(AMPERE_128.softmax(Conditional, Product));
+    sm80_f16_d256_biased: ampere, F16, Tensor, biased(Variant { keys: 16, ..AMPERE_256.softmax(Conditional, Product) });
+    sm80_f16_d64_general: ampere, F16, Vector, general(AMPERE_64, 64);
+    sm80_f16_d128_general: ampere, F16, Vector, general(Variant { fragments: 1, ..AMPERE_128 }, 32);
+    sm80_f16_d256_general: ampere, F16, Vector, general(AMPERE_256, 16);
 }

@@ -49,7 +49,7 @@ mod list;
 mod passes;
 mod products;
 
-pub use crate::config::{MaxPolicy, RowSum, Variant};
+pub use crate::config::{Masking, MaxPolicy, RowSum, Variant};
 pub use crate::kernel::{Family, Kernel, Purpose};
 pub use decoding::{DECODE_KERNELS, DecodeKernel};
 pub use passes::{BACKWARD_KERNELS, BackwardKernel};
@@ -111,6 +111,8 @@ pub fn all() -> impl Iterator<Item = &'static Kernel> {
         .chain(PRODUCT_KERNELS.iter().map(|product| &product.kernel))
         .chain(&crate::backward::combine::KERNELS)
         .chain(&crate::backward::dq_sums::KERNELS)
+        .chain(&crate::backward::dbias::KERNELS)
+        .chain(crate::prepare::KERNELS)
         .chain(&crate::append::KERNELS)
         .chain([&crate::transpose::KERNEL])
         .chain(&crate::merge::KERNELS)

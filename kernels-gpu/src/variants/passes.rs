@@ -1,6 +1,6 @@
 //! The list of the backward pass's kernels. Of those that suit a call, the first is the fastest.
 
-use super::Kernel;
+use super::{Kernel, Masking};
 use crate::arch::Format;
 use crate::backward::Outputs::{All, Dk, DkAndDv, Dq, Dv};
 use crate::backward::Pass;
@@ -47,6 +47,7 @@ macro_rules! backward_kernels {
 const HOPPER_64_DQ: Pass = Pass {
     outputs: Dq,
     has_options: false,
+    masking: Masking::Window,
     dim: 64,
     value_dim: 64,
     block: 128,
@@ -88,6 +89,15 @@ const AMPERE_192_128_DKV: Pass = Pass { outputs: DkAndDv, ..AMPERE_192_128_DQ };
 const AMPERE_256_DQ: Pass = Pass { dim: 256, value_dim: 256, block: 16, fragments: 1, ..AMPERE_64_DQ };
 const AMPERE_256_DK: Pass = Pass { outputs: Dk, ..AMPERE_256_DQ };
 const AMPERE_256_DV: Pass = Pass { outputs: Dv, block: 32, ..AMPERE_256_DQ };
+
+const fn masked(pass: Pass) -> Pass {
+    Pass { masking: Masking::Custom, ..pass }
+}
+
+/// With every option, and blocks of so many rows.
+const fn general(pass: Pass, block: usize) -> Pass {
+    Pass { masking: Masking::Bias, has_options: true, stationary_stages: 1, block, ..pass }
+}
 
 backward_kernels! {
     sm90_bf16_d64_dq: hopper, Bf16, Product, HOPPER_64_DQ;
@@ -153,6 +163,44 @@ backward_kernels! {
     sm80_f16_d256_dq: ampere, F16, Product, AMPERE_256_DQ;
     sm80_f16_d256_dk: ampere, F16, Product, AMPERE_256_DK;
     sm80_f16_d256_dv: ampere, F16, Product, AMPERE_256_DV;
+
+    sm90_bf16_d64_dq_masked: hopper, Bf16, Product, masked(HOPPER_64_DQ);
+    sm90_bf16_d64_dkv_masked: hopper, Bf16, Product, masked(HOPPER_64_DKV);
+    sm90_bf16_d128_dq_masked: hopper, Bf16, Product, masked(HOPPER_128_DQ);
+    sm90_bf16_d128_dkv_masked: hopper, Bf16, Product, masked(Pass { block: 64, stages: 4, ..HOPPER_128_DKV });
+    sm90_bf16_d64_dq_general: hopper, Bf16, Product, general(Pass { stages: 3, ..HOPPER_64_DQ }, 128);
+    sm90_bf16_d64_dkv_general: hopper, Bf16, Product, general(Pass { stages: 3, ..HOPPER_64_DKV }, 96);
+    sm90_bf16_d128_dq_general: hopper, Bf16, Product, general(HOPPER_128_DQ, 64);
+    sm90_bf16_d128_dkv_general: hopper, Bf16, Product, general(HOPPER_128_DKV, 64);
+    sm90_bf16_d256_dq_general: hopper, Bf16, Product, general(HOPPER_256_DQ, 32);
+    sm90_bf16_d256_dk_general: hopper, Bf16, Product, general(HOPPER_256_DK, 32);
+    sm90_bf16_d256_dv_general: hopper, Bf16, Product, general(HOPPER_256_DV, 32);
+    sm80_bf16_d64_dq_general: ampere, Bf16, Product, general(AMPERE_64_DQ, 32);
+    sm80_bf16_d64_dkv_general: ampere, Bf16, Product, general(Pass { fragments: 1, ..AMPERE_64_DKV }, 64);
+    sm80_bf16_d128_dq_general: ampere, Bf16, Product, general(Pass { fragments: 1, ..AMPERE_128_DQ }, 32);
+    sm80_bf16_d128_dkv_general: ampere, Bf16, Product, general(AMPERE_128_DKV, 32);
+    sm80_bf16_d256_dq_general: ampere, Bf16, Product, general(AMPERE_256_DQ, 16);
+    sm80_bf16_d256_dk_general: ampere, Bf16, Product, general(AMPERE_256_DK, 16);
+    sm80_bf16_d256_dv_general: ampere, Bf16, Product, general(AMPERE_256_DV, 16);
+
+    sm90_f16_d64_dq_masked: hopper, F16, Product, masked(HOPPER_64_DQ);
+    sm90_f16_d64_dkv_masked: hopper, F16, Product, masked(HOPPER_64_DKV);
+    sm90_f16_d128_dq_masked: hopper, F16, Product, masked(HOPPER_128_DQ);
+    sm90_f16_d128_dkv_masked: hopper, F16, Product, masked(Pass { block: 64, stages: 4, ..HOPPER_128_DKV });
+    sm90_f16_d64_dq_general: hopper, F16, Product, general(Pass { stages: 3, ..HOPPER_64_DQ }, 128);
+    sm90_f16_d64_dkv_general: hopper, F16, Product, general(Pass { stages: 3, ..HOPPER_64_DKV }, 96);
+    sm90_f16_d128_dq_general: hopper, F16, Product, general(HOPPER_128_DQ, 64);
+    sm90_f16_d128_dkv_general: hopper, F16, Product, general(HOPPER_128_DKV, 64);
+    sm90_f16_d256_dq_general: hopper, F16, Product, general(HOPPER_256_DQ, 32);
+    sm90_f16_d256_dk_general: hopper, F16, Product, general(HOPPER_256_DK, 32);
+    sm90_f16_d256_dv_general: hopper, F16, Product, general(HOPPER_256_DV, 32);
+    sm80_f16_d64_dq_general: ampere, F16, Product, general(AMPERE_64_DQ, 32);
+    sm80_f16_d64_dkv_general: ampere, F16, Product, general(Pass { fragments: 1, ..AMPERE_64_DKV }, 64);
+    sm80_f16_d128_dq_general: ampere, F16, Product, general(Pass { fragments: 1, ..AMPERE_128_DQ }, 32);
+    sm80_f16_d128_dkv_general: ampere, F16, Product, general(AMPERE_128_DKV, 32);
+    sm80_f16_d256_dq_general: ampere, F16, Product, general(AMPERE_256_DQ, 16);
+    sm80_f16_d256_dk_general: ampere, F16, Product, general(AMPERE_256_DK, 16);
+    sm80_f16_d256_dv_general: ampere, F16, Product, general(AMPERE_256_DV, 16);
 
     #[cfg(feature = "experiments")]
     sm90_d128_dkv_b64: hopper, Bf16, Experiment, Pass { block: 64, stages: 4, ..HOPPER_128_DKV };

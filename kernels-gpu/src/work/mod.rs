@@ -36,6 +36,26 @@ pub struct Sequence {
     pub keys: u32,
 }
 
+impl Sequence {
+    /// With the queries and the keys exchanged, as a pass over keys has them. It has no cache.
+    #[inline]
+    pub fn transposed(self) -> Self {
+        Self {
+            first_query: self.first_key,
+            queries: self.keys,
+            first_key: self.first_query,
+            keys: self.queries,
+            ..self
+        }
+    }
+
+    /// A token's place among the keys: the last query's is the last key's.
+    #[inline]
+    pub fn position(&self, token: u32) -> i32 {
+        self.keys as i32 - self.queries.wrapping_sub(token) as i32
+    }
+}
+
 /// One row of a tile.
 #[derive(Clone, Copy)]
 pub struct Query {
@@ -107,12 +127,6 @@ impl WorkTile {
             head: self.head + head.min(self.heads - 1),
             exists: (token < self.sequence.queries) & (head < self.heads),
         }
-    }
-
-    /// A token's place among the keys: the last query's is the last key's.
-    #[inline]
-    pub fn position(&self, token: u32) -> i32 {
-        self.sequence.keys as i32 - self.sequence.queries.wrapping_sub(token) as i32
     }
 
     /// The address of a query's row in Q, the output or the LSE.

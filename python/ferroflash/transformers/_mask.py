@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.masking_utils import sdpa_mask
 
+from .._compat import is_traced
 from ._offsets import offsets_of
 from ._pattern import MaskFunction, Pattern, read
-from ._plan import Shape, is_traced, plan
-from ._refusals import checked, describe, inexpressible
-from ._routes import OPEN, Dense, Packed, Refused, Route
+from ._plan import Shape, explicit, key_ranges, masked, plan, window_of
+from ._refusals import inexpressible
+from ._routes import OPEN, Dense, Masked, Packed, Route
 
-SCATTERED = describe("sequences whose tokens do not lie together")
+# Model types that do not support flash attention. They may compute with their masks, and so get the tensors of "sdpa".
+NEED_TENSORS: set[str] = set()
 # Model types whose layers come with an `is_causal` that contradicts their masks.
 MISLABELLED = {
     *("aimv2_text_model", "clip_text_model", "clipseg_text_model", "lightglue", "metaclip_2_text_model"),
@@ -41,7 +44,7 @@ class Mask:
         self.pattern, self.shape, self.used, self.padding, self.device = pattern, shape, used, padding, device
         # Whether it holds even for a layer whose `is_causal` says otherwise.
         self.binding = binding
-        self.route = plan(pattern, shape, used, padding, device)
+        self.route: Route = plan(pattern, shape, used, padding, device)
         self.variants: dict[tuple[bool, torch.device], Route] = {}
         batch, _, queries, _ = shape
         # Whether the queries are the last of the used keys. Otherwise they may be another sequence altogether.
@@ -56,7 +59,25 @@ class Mask:
         )
 
     def __getitem__(self, index: object) -> Tensor:
-        raise inexpressible("its mask as a tensor, which this model indexes")
+        return self.tensor()[index]
+
+    def tensor(self) -> Tensor:
+        """As "sdpa" has it: true where a query sees a key."""
+        pattern, key = self.pattern, torch.arange(self.shape[3], device=self.device)
+        ranges = key_ranges(pattern.causal, window_of(pattern, self.shape), self.shape, self.used, self.device)
+        seen = (ranges[:, :1] <= key) & (key < ranges[:, 1:])
+        if self.padding is not None:
+            seen = seen & self.padding.to(self.device)[:, None, None]
+        if pattern.sequences is not None:
+            sequences = pattern.sequences.to(self.device)
+            seen = seen & (sequences[:, None, :, None] == sequences[:, None, None])
+        return seen.expand(self.shape)
+
+    def beside_bias(self, causal: bool, device: torch.device) -> Masked:
+        if self.pattern.sequences is not None:
+            return explicit(self.tensor().to(device), False)
+        padding = self.padding if self.route.padded else None
+        return masked(causal, window_of(self.pattern, self.shape), self.shape, self.used, padding, device)
 
     def find_sequences(self, position_ids: Tensor) -> None:
         """As for flash-attn, a return to the lowest position starts a sequence, also where the mask does not say so."""
@@ -78,7 +99,7 @@ class Mask:
         pattern, (_, _, queries, keys) = self.pattern, self.shape
         if self.binding or queries == 1 or (causal and queries != keys):
             causal = pattern.causal
-        if isinstance(self.route, Refused) or (causal == pattern.causal and device == self.device):
+        if causal == pattern.causal and device == self.device:
             return self.route
         if (causal, device) not in self.variants:
             if causal != pattern.causal:
@@ -87,14 +108,53 @@ class Mask:
         return self.variants[causal, device]
 
 
-def make_mask(
+class Explicit:
+    """A mask that is no pattern, such as chunks, or image tokens that see each other."""
+
+    ndim = 4
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.seen, self.shape, self.route = tensor, tensor.shape, explicit(tensor, True)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.seen[index]
+
+    def tensor(self) -> Tensor:
+        return self.seen
+
+    def route_on(self, device: torch.device) -> Masked:
+        return self.route if device == self.seen.device else explicit(self.seen.to(device), False)
+
+
+def make_mask(**arguments: Any) -> Mask | Explicit | Tensor | None:
+    """The function for `AttentionMaskInterface`."""
+    given = arguments.get("attention_mask")
+    if isinstance(given, (Mask, Explicit)):  # `generate` builds it ahead of a compiled step.
+        return given
+    if getattr(arguments.get("config"), "model_type", None) in NEED_TENSORS:
+        return _as_for_sdpa(arguments)
+    mask = _recognised(**arguments)
+    if mask is None:
+        return Explicit(sdpa_mask(**arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}))
+    return mask
+
+
+def _as_for_sdpa(arguments: dict[str, Any]) -> Tensor | None:
+    """There, no mask is causal from the top left. Here it is so from the bottom right."""
+    queries = arguments["q_length"] if "q_length" in arguments else arguments["cache_position"].shape[0]
+    is_alike = queries == 1 or queries == arguments["kv_length"]
+    tensor: Tensor | None = sdpa_mask(**arguments if is_alike else arguments | {"allow_is_causal_skip": False})
+    return tensor
+
+
+def _recognised(
     batch_size: int,
     kv_length: int,
     mask_function: MaskFunction,
     q_length: int | None = None,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    attention_mask: Tensor | Mask | None = None,
+    attention_mask: Tensor | None = None,
     device: torch.device | str = "cpu",
     cache_position: Tensor | None = None,
     allow_is_causal_skip: bool = True,
@@ -102,31 +162,30 @@ def make_mask(
     use_vmap: bool = False,
     config: object = None,
     **_: Any,
-) -> Mask:
-    """The function for `AttentionMaskInterface`."""
-    if isinstance(attention_mask, Mask):  # `generate` builds it ahead of a compiled step.
-        return attention_mask
+) -> Mask | None:
     if q_length is None:  # Early versions of transformers give the queries' positions.
         if cache_position is None:
             raise TypeError("q_length and cache_position are None; expected one of them")
         q_length, device = cache_position.shape[0], cache_position.device
         q_offset = kv_offset if q_length == kv_length else cache_position[0]
-    shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
-    try:
-        pattern = read(mask_function)
-    except ValueError as error:
-        mask = Mask(Pattern(), shape, kv_length, None, device)
-        mask.route, mask.searchable = Refused(error.args[0]), False
-        return mask
-    if pattern.sequences is not None and use_vmap:  # The model has numbered them itself.
-        numbers = pattern.sequences
-        scattered = (numbers.diff().count_nonzero(1) != numbers.sort().values.diff().count_nonzero(1)).any()
-        pattern.sequences = checked(numbers, scattered, SCATTERED)
+    shape, device, pattern = (batch_size, 1, q_length, kv_length), torch.device(device), read(mask_function)
+    if pattern is None:
+        return None
+    if (numbers := pattern.sequences) is not None:
+        if attention_mask is not None or numbers.shape != (batch_size, kv_length) or q_length != kv_length:
+            return None
+        if use_vmap and (is_traced(numbers) or _are_scattered(numbers)):  # The model has numbered them itself.
+            return None
     is_aligned = q_length != kv_length and (pattern.causal or 0 <= pattern.left < kv_length - 1)
     used = q_offset + (q_length - kv_offset) if is_aligned else kv_length
     padding = None if attention_mask is None else _padding(attention_mask, batch_size, kv_offset, kv_length)
-    is_plain = allow_is_causal_skip or allow_is_bidirectional_skip or (pattern.sequences is not None and not use_vmap)
+    is_plain = allow_is_causal_skip or allow_is_bidirectional_skip or (numbers is not None and not use_vmap)
     return Mask(pattern, shape, used, padding, device, binding=not is_plain or _decides_causality(config))
+
+
+def _are_scattered(numbers: Tensor) -> bool:
+    """Whether the tokens of some sequence do not lie together."""
+    return bool((numbers.diff().count_nonzero(1) != numbers.sort().values.diff().count_nonzero(1)).any())
 
 
 def _decides_causality(config: object) -> bool:

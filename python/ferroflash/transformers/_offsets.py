@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._compat import unknown_size
-from ._refusals import checked, is_capturing
+from .._compat import is_capturing, unknown_size
+from ._refusals import checked
 
 # A CUDA graph has room for a fixed number of sequences. The kernels visit the empty ones too, so a place for each
 # token would cost several times the attention itself.

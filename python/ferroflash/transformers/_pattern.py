@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 
-from ._refusals import inexpressible
+from .._compat import is_traced
 
 MaskFunction = Callable[..., object]
 
@@ -33,7 +33,8 @@ class Pattern:
     marked: Tensor | None = None
 
 
-def read(function: MaskFunction) -> Pattern:
+def read(function: MaskFunction) -> Pattern | None:
+    """None if the function is no such pattern."""
     if function is CAUSAL or function is BIDIRECTIONAL:
         return Pattern(function is CAUSAL)
     reader = _Reader()
@@ -42,13 +43,10 @@ def read(function: MaskFunction) -> Pattern:
             result = function(_Symbol(reader, "row"), _Symbol(reader, "head"), _Query(reader), _Key(reader))
         pattern = reader.meaning(result)
     except (TypeError, AttributeError, IndexError):  # It did something that the symbols do not offer.
-        pattern = None
+        return None
     if pattern is None or pattern.marked is not None:
-        raise inexpressible("this custom mask function, from and_mask_function or or_mask_function")
-    for numbers in reader.exceptions:
-        if (numbers >= 0).any():
-            raise inexpressible("block_sequence_ids, by which image or prefix tokens see ahead")
-    return pattern
+        return None
+    return None if any(is_traced(numbers) or (numbers >= 0).any() for numbers in reader.exceptions) else pattern
 
 
 class _Reader(TorchFunctionMode):
@@ -133,9 +131,6 @@ class _Symbol:
             raise TypeError("not a bound")
         return self.reader.condition(Pattern(False, bound, bound) if bound >= 0 else None)
 
-    def __floordiv__(self, size: object) -> None:
-        raise inexpressible(f"chunked attention, here in chunks of {size}")
-
 
 def _expect(symbol: object, name: str) -> _Symbol:
     if not isinstance(symbol, _Symbol) or symbol.name != name:
@@ -177,9 +172,6 @@ class _Key(_Symbol):
     def __gt__(self, other: object) -> Tensor:
         width = _expect(other, "query - number").number
         return self.reader.condition(Pattern(False, width - 1) if width > 0 else None)
-
-    def __sub__(self, other: object) -> _Symbol:
-        return _Symbol(self.reader, "shifted key")
 
 
 class _Entry:

@@ -2,32 +2,28 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from .. import BlockMask
+from .._compat import is_traced
 from ._offsets import offsets_of
 from ._pattern import Pattern
-from ._refusals import checked, describe, is_capturing
-from ._routes import OPEN, Dense, Gathered, Packed, Refused, Route, Runs, Window, packing_of
+from ._routes import OPEN, Dense, Masked, Packed, Route, Runs, Window
 
 Shape = tuple[int, int, int, int]
 
-HOLES = describe("a sliding window over an attention_mask with padding between tokens")
+# From so many queries on, a boolean mask is turned into lists of blocks once, and not by every layer.
+MANY_QUERIES = 256
 
 
 def plan(pattern: Pattern, shape: Shape, used: int | Tensor, padding: Tensor | None, device: torch.device) -> Route:
     """`used` counts the keys up to the last query, which a static cache knows only on the device.
 
-    `padding` is (batch, keys), and true for the keys that count.
+    `padding` is (batch, keys), and true for the keys that count. A pattern with sequences has none, and no cache.
     """
-    batch, _, queries, keys = shape
-    causal = pattern.causal
-    left = pattern.left if pattern.left < keys - 1 else -1
-    window = left, pattern.right if pattern.right < keys - 1 and not causal else -1
-    if not causal and window != OPEN and used != keys:
-        return Refused(describe(f"a two-sided window whose queries end at key {used} of {keys}"))
+    (batch, _, _, keys), causal, window = shape, pattern.causal, window_of(pattern, shape)
+    if not causal and window != OPEN and (isinstance(used, Tensor) or used != keys):
+        return masked(causal, window, shape, used, padding, device)
     if pattern.sequences is not None:
-        if padding is not None or pattern.sequences.shape != (batch, keys) or queries != keys:
-            return Refused(describe("packed sequences together with padding or a cache"))
         offsets = offsets_of(pattern.sequences.to(device).diff() != 0)
         return Packed(causal, window, offsets, offsets)
     if isinstance(used, Tensor):
@@ -37,13 +33,40 @@ def plan(pattern: Pattern, shape: Shape, used: int | Tensor, padding: Tensor | N
     if padding is not None:
         return _around_padding(causal, window, shape, used, padding.to(device))
     if isinstance(used, Tensor):
-        return Runs(causal, window, None, _for_each_row(used, batch, device))
+        return Runs(causal, window, None, _for_each_row(used, batch))
     return Dense(causal, window, None if used == keys else used)
 
 
-def is_traced(tensor: Tensor) -> bool:
-    """Whether what is done now will be repeated on other values."""
-    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing(tensor))
+def window_of(pattern: Pattern, shape: Shape) -> Window:
+    left = pattern.left if pattern.left < shape[3] - 1 else -1
+    return left, pattern.right if pattern.right < shape[3] - 1 and not pattern.causal else -1
+
+
+def masked(
+    causal: bool, window: Window, shape: Shape, used: int | Tensor, padding: Tensor | None, device: torch.device
+) -> Masked:
+    """The route that serves every plan without sequences, and reads nothing on the host."""
+    masks = {} if padding is None else {"mask": padding.to(device)[:, None, None]}
+    if isinstance(used, Tensor) or used != shape[3]:
+        masks["key_ranges"] = key_ranges(causal, window, shape, used, device)
+    return Masked(causal, window, masks)
+
+
+def key_ranges(causal: bool, window: Window, shape: Shape, used: int | Tensor, device: torch.device) -> Tensor:
+    (_, _, queries, keys), (left, right) = shape, (window[0], 0 if causal else window[1])
+    position = torch.arange(-queries, 0, device=device) + (used.to(device) if isinstance(used, Tensor) else used)
+    first = position - left if left >= 0 else torch.zeros_like(position)
+    end = position + right + 1 if right >= 0 else position[-1:].expand(queries) + 1
+    return torch.stack([first, end], 1).clamp(0, keys).int()
+
+
+def explicit(tensor: Tensor, is_reused: bool) -> Masked:
+    """The route for a tensor that says all: booleans, or numbers to add."""
+    if tensor.dtype != torch.bool:
+        return Masked(False, OPEN, {"bias": tensor})
+    if is_reused and tensor.shape[-2] >= MANY_QUERIES and tensor.shape[-1] > 1:
+        return Masked(False, OPEN, {"block_mask": BlockMask.from_mask(tensor)})
+    return Masked(False, OPEN, {"mask": tensor})
 
 
 def _around_padding(causal: bool, window: Window, shape: Shape, used: int | Tensor, padding: Tensor) -> Route:
@@ -51,29 +74,20 @@ def _around_padding(causal: bool, window: Window, shape: Shape, used: int | Tens
     device, is_static = padding.device, isinstance(used, Tensor)
     end = keys if is_static else used
     flags = _on_host(padding)
-    if flags is None:
-        if window == OPEN:
-            return _gathered(causal, window, shape, used, padding)
-        padding = checked(padding, ((pad(padding, (1, 0)).diff() & padding).sum(1) > 1).any(), HOLES)
-        starts = padding.to(torch.uint8).argmax(1).int()
-        ends = _for_each_row(used, batch, device) if causal else starts + padding.sum(1, dtype=torch.int32)
-    elif not is_static and 0 not in flags:
+    if flags is not None and not is_static and 0 not in flags:
         return Dense(causal, window, None if used == keys else used)
-    else:
-        runs = _runs(flags, keys, end)
-        if runs is None:
-            return _gathered(causal, window, shape, used, padding) if window == OPEN else Refused(HOLES)
-        if causal and not is_static and not any(runs[0]):
-            return Dense(causal, window, None if used == keys else used, padded=min(runs[1]) < end)
-        # Causal queries stay in line with their keys only if the run ends where they do.
-        bounds = torch.tensor((runs[0], [end] * batch if causal else runs[1]), dtype=torch.int32, device="cpu")
-        starts, ends = bounds.to(device, non_blocking=True).unbind()
-        if is_static:
-            ends = _for_each_row(used, batch, device)
+    runs = None if flags is None else _runs(flags, keys, end)
+    if runs is None or (not causal and window != OPEN and queries != keys):
+        return masked(causal, window, shape, used, padding, device)
+    if causal and not is_static and not any(runs[0]):
+        return Dense(causal, window, None if used == keys else used, padded=min(runs[1]) < end)
+    # Causal queries stay in line with their keys only if the run ends where they do.
+    bounds = torch.tensor((runs[0], [end] * batch if causal else runs[1]), dtype=torch.int32, device="cpu")
+    starts, ends = bounds.to(device, non_blocking=True).unbind()
+    if isinstance(used, Tensor):
+        ends = _for_each_row(used, batch)
     if causal or window == OPEN:
         return Runs(causal, window, starts, ends)
-    if queries != keys:
-        return _gathered(causal, window, shape, used, padding)
     # Under a two-sided window the queries must be cut as the keys are, so the padding attends to itself.
     rows = torch.arange(batch, dtype=torch.int32, device=device) * keys
     offsets = torch.stack([rows + starts, rows + ends, rows + keys], 1).flatten()
@@ -106,23 +120,10 @@ def _runs(flags: bytes, keys: int, used: int) -> tuple[list[int], list[int]] | N
     return starts, ends
 
 
-def _for_each_row(used: int | Tensor, batch: int, device: torch.device) -> Tensor:
-    if isinstance(used, Tensor):
-        return used.int().expand(batch).contiguous()
-    return torch.full((batch,), used, dtype=torch.int32, device=device)
+def _for_each_row(used: Tensor, batch: int) -> Tensor:
+    return used.int().expand(batch).contiguous()
 
 
 def _filled(padding: Tensor | None, shape: Shape, used: int | Tensor, device: torch.device) -> Tensor:
     filled = (torch.arange(shape[3], device=device) < used).expand(shape[0], -1)
     return filled if padding is None else padding.to(device) & filled
-
-
-def _gathered(causal: bool, window: Window, shape: Shape, used: int | Tensor, padding: Tensor) -> Gathered:
-    kept = _filled(padding, shape, used, padding.device)
-    keys = packing_of(kept)
-    if not causal and window == OPEN:
-        return Gathered(causal, window, None, keys)
-    if shape[2] == shape[3]:
-        return Gathered(causal, window, keys, keys)
-    slots = torch.arange(-shape[2], 0, device=kept.device) + used
-    return Gathered(causal, window, packing_of(kept[:, slots]), keys)

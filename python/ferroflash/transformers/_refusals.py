@@ -1,22 +1,13 @@
-"""Errors for masks that the kernels cannot express."""
+"""Errors for inputs that the kernels cannot take."""
 
 import torch
 from torch import Tensor
 
+from .._compat import is_capturing
+
 
 def inexpressible(what: str) -> ValueError:
-    return ValueError(describe(what))
-
-
-def describe(what: str) -> str:
-    return (
-        f"ferroflash cannot express {what}. It takes causal and bidirectional masks with a sliding window, padding "
-        'or packed sequences; for anything else use attn_implementation="sdpa" or "eager"'
-    )
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return ValueError(f'ferroflash cannot express {what}. Use attn_implementation="sdpa" or "eager"')
 
 
 def _checked(value: Tensor, failed: Tensor, message: str) -> Tensor:

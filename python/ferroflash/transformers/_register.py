@@ -13,9 +13,10 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig, PreTrainedModel
 
+from ._admission import is_bystander, is_fit, note_part
 from ._attention import attention
 from ._flash_paths import keep_flash_paths
-from ._mask import make_mask
+from ._mask import NEED_TENSORS, make_mask
 
 PUBLIC_NAME, NAME = "ferroflash", "ferro"
 
@@ -74,15 +75,24 @@ def _judge_sourceless_classes_by_their_bases() -> None:
 def _unfit(model: Any) -> ValueError:
     return ValueError(
         f'{type(model).__name__} cannot take attn_implementation="{PUBLIC_NAME}", which needs a model that supports '
-        'flash attention through AttentionInterface; use "sdpa" or "eager". For a model of several parts, a dict such '
+        '"sdpa" or flash attention through AttentionInterface; use "sdpa" or "eager". For a model of several parts, a dict such '
         f'as {{"text_config": "{PUBLIC_NAME}"}} chooses some of them'
     )
 
 
-def _admit(model: Any) -> None:
-    if not (model._supports_flash_attn and model._can_set_attn_implementation()):
+def _admit(model: Any) -> bool:
+    """False for a part that has no use for it."""
+    if not is_fit(model):
+        if is_bystander(model):
+            return False
         raise _unfit(model)
+    for config in _with_sub_configs(model.config):
+        if config is not model.config:
+            note_part(config)
+    if not model._supports_flash_attn:
+        NEED_TENSORS.add(model.config.model_type)
     keep_flash_paths(type(model), NAME)
+    return True
 
 
 def _check_on_construction() -> None:
@@ -96,8 +106,7 @@ def _check_on_construction() -> None:
                 config._attn_implementation_internal = NAME
         if _renamed(attn_implementation) != NAME:
             return original(model, attn_implementation, *args, **kwargs)
-        _admit(model)
-        return NAME
+        return NAME if _admit(model) else original(model, None, *args, **kwargs)
 
     PreTrainedModel._check_and_adjust_attn_implementation = choose
 
@@ -117,7 +126,8 @@ def _check_on_switching() -> None:
             if choice == NAME and not switched:
                 raise _unfit(model)
             for part in switched:
-                _admit(part)
+                if not _admit(part):
+                    part.config._attn_implementation_internal = next(old for own, old in before if own is part.config)
         except ValueError:
             for config, name in before:
                 config._attn_implementation_internal = name

@@ -3,11 +3,10 @@
 Tensors are (batch, length, heads, dim). The calls pass most arguments by position, which is cheaper.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .. import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
@@ -100,51 +99,20 @@ class Runs(Route):
         return packed
 
 
-class Packing(NamedTuple):
-    """Moves the tokens of a (batch, length) grid so that the kept ones come first, end to end."""
+class Masked(Route):
+    """Serves any mask, and a bias. `masks` are keywords of `flash_attn_func`."""
 
-    order: Tensor
-    inverse: Tensor
-    offsets: Tensor
-
-
-def packing_of(kept: Tensor) -> Packing:
-    # The padding stays behind the last offset, so no shape depends on the data.
-    order = (~kept).flatten().to(torch.uint8).argsort(stable=True)
-    return Packing(order, order.argsort(), pad(kept.sum(1).cumsum(0), (1, 0)).int())
-
-
-class Gathered(Route):
-    """Copies the kept tokens together, which serves any padding. Without `queries`, all of those stay."""
-
-    def __init__(self, causal: bool, window: Window, queries: Packing | None, keys: Packing) -> None:
+    def __init__(self, causal: bool, window: Window, masks: dict[str, Any]) -> None:
         super().__init__(causal, window)
-        self.queries, self.keys = queries, keys
+        self.masks = masks
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, cap: float, sinks: Tensor | None
     ) -> Tensor:
-        k, v = _moved(k, self.keys.order), _moved(v, self.keys.order)
-        if self.queries is None:
-            offsets = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device) * q.shape[1]
-        else:
-            q, offsets = _moved(q, self.queries.order), self.queries.offsets
-        out = Packed(self.causal, self.window, offsets, self.keys.offsets).attend(q, k, v, dropout, scale, cap, sinks)
-        return out if self.queries is None else _moved(out, self.queries.inverse)
+        # Key ranges hold the window too.
+        causal, window = (False, OPEN) if "key_ranges" in self.masks else (self.causal, self.window)
+        return flash_attn_func(q, k, v, dropout, scale, causal, window, cap, sinks=sinks, **self.masks)
 
-
-def _moved(x: Tensor, order: Tensor) -> Tensor:
-    return x.flatten(0, 1).index_select(0, order).unflatten(0, x.shape[:2])
-
-
-class Refused(Route):
-    """Raises only if a layer takes it, since models also build masks that none uses."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(False, OPEN)
-        self.reason = reason
-
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None, cap: float, sinks: Tensor | None
-    ) -> Tensor:
-        raise ValueError(self.reason)
+    def adding(self, bias: Tensor) -> "Masked":
+        own = self.masks.get("bias")
+        return Masked(self.causal, self.window, {**self.masks, "bias": bias if own is None else own + bias})

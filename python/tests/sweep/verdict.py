@@ -74,7 +74,7 @@ def _judge(kind, device, seed):
             family.outline("ferroflash")
         except Exception as error:
             verdict.record("load", error)
-            if verdict.refused and not family.model_class._supports_flash_attn:
+            if verdict.refused and not (family.model_class._supports_flash_attn or family.model_class._supports_sdpa):
                 return verdict
         reference = family.reference(seed).to(device)
         todo = cases(reference)

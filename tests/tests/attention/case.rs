@@ -1,5 +1,6 @@
 //! A problem as data: its shapes, options, memory layouts and values.
 
+use crate::masks::{Masks, Scores};
 use ferroflash::{DType, Element, Options, Overrides, random, raw::View};
 use std::ops::Range;
 
@@ -23,6 +24,7 @@ pub struct Case {
     pub offsets: Option<[&'static [i32]; 2]>,
     pub causal: bool,
     pub window: (Option<usize>, Option<usize>),
+    pub masks: Masks,
     pub scale: Option<f32>,
     pub softcap: Option<f32>,
     pub alibi: Option<PerHead>,
@@ -151,6 +153,7 @@ impl Case {
             offsets: None,
             causal: false,
             window: (None, None),
+            masks: Masks::default(),
             scale: None,
             softcap: None,
             alibi: None,
@@ -187,6 +190,10 @@ impl Case {
         Self { window, softcap: Some(5.0), alibi: Some(PerHead::PerSequence), sinks, ..self }
     }
 
+    pub fn with(self, masks: impl Into<Masks>) -> Self {
+        Self { masks: masks.into(), ..self }
+    }
+
     pub fn options(&self) -> Options {
         let options = Options::new().causal(self.causal).window(self.window.0, self.window.1);
         let options = options.splits(self.splits).batch_invariant(self.batch_invariant).max_seqlen_q(self.max_seqlen_q);
@@ -221,13 +228,14 @@ impl Case {
         }
     }
 
-    /// For each query token, whether it sees a key.
+    /// For each query token, whether it sees a key in any head.
     pub fn sees_keys(&self) -> Vec<bool> {
-        let options = self.options();
+        let (options, scores) = (self.options(), Scores::new(self, self.offsets.is_some()));
         let mut sees_keys = vec![false; self.batch * self.seqlen_q];
-        for [queries, keys] in self.sequences() {
-            for token in queries.clone() {
-                sees_keys[token] = !options.visible_keys(token - queries.start, queries.len(), keys.len()).is_empty();
+        for (sequence, [queries, keys]) in self.sequences().into_iter().enumerate() {
+            for (query, token) in queries.clone().enumerate() {
+                let mut window = options.visible_keys(query, queries.len(), keys.len());
+                sees_keys[token] = window.any(|key| scores.shows_in_any_head([sequence, query, key]));
             }
         }
         sees_keys
@@ -235,10 +243,17 @@ impl Case {
 
     /// For each key token, whether a query sees it.
     pub fn seen_keys(&self) -> Vec<bool> {
+        let scores = Scores::new(self, self.offsets.is_some());
         let mut seen = vec![false; self.batch * self.seqlen_k];
-        for [queries, keys] in self.sequences() {
+        for (sequence, [queries, keys]) in self.sequences().into_iter().enumerate() {
             for query in 0..queries.len() {
-                seen[keys.clone()][self.options().visible_keys(query, queries.len(), keys.len())].fill(true);
+                let (window, seen) =
+                    (self.options().visible_keys(query, queries.len(), keys.len()), &mut seen[keys.clone()]);
+                if self.masks.is_any() {
+                    window.for_each(|key| seen[key] = seen[key] || scores.shows_in_any_head([sequence, query, key]));
+                } else {
+                    seen[window].fill(true);
+                }
             }
         }
         seen

@@ -134,6 +134,7 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
     /// Changes the inputs' values in place, and clears the outputs. The workspace keeps what the last run left.
     pub fn reseed(&mut self, seed: u64) -> Result<()> {
         self.case.seed = seed;
+        self.extras.store_masks(&self.case)?;
         self.out.clear()?;
         self.lse.clear()?;
         self.store(self.case.numbers())

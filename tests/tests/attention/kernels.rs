@@ -4,11 +4,12 @@ use crate::{
     case::{Case, Fp8, Values},
     check::{check, check_all},
     edge_cases::crowded,
+    masks::Masks,
 };
 use anyhow::{Result, ensure};
 use ferroflash::{
     Arch, DType, Device, Overrides, Softmax,
-    lab::{self, Kernel, Role},
+    lab::{self, Kernel, Masking, Role},
 };
 use ferroflash_tests::{Config, Suite};
 
@@ -42,6 +43,11 @@ fn runs(device: &Device, config: Config, kernel: Kernel) -> Result<()> {
         head_dim: variant.head_dim,
         value_dim: Some(variant.value_dim),
         dropout: variant.drops.then_some(0.3),
+        masks: match variant.masking {
+            Masking::Window => Masks::default(),
+            Masking::Custom => Masks { bias: None, ..Masks::every_kind() },
+            Masking::Bias => Masks::every_kind(),
+        },
         overrides: Overrides { kernel: Some(kernel.name()), ..Overrides::default() },
         ..case
     };

@@ -13,6 +13,7 @@ mod judge;
 mod kernels;
 mod launching;
 mod long_sums;
+mod masks;
 mod million;
 mod non_finite;
 mod other_gpus;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
     suite.for_each_config(cache::add_launching);
     suite.for_each_config(backward::add_launching);
     suite.for_each_config(fp8::add_launching);
+    suite.for_each_config(masks::add_launching);
     million::add(&mut suite);
     suite.for_each_config(long_sums::add);
     suite.for_each_config(edge_cases::add);
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
     suite.for_each_config(fp8::add);
     suite.for_each_config(cache::add);
     suite.for_each_config(backward::add);
+    suite.for_each_config(masks::add);
     other_gpus::add(&mut suite);
     suite.for_each_config(refusals::add);
     suite.for_each_config(sweeps::add);

@@ -25,9 +25,12 @@ pub struct RunArgs {
     /// The factor on the scores [default: 1 / sqrt(head dim)]
     #[arg(long, allow_hyphen_values = true)]
     pub scale: Option<f32>,
-    /// Read q, k, v and any offsets, cache lists, descales, slopes, sinks and dout from a safetensors file, whose shapes and types win
+    /// Read q, k, v and any offsets, cache lists, descales, slopes, sinks, masks, bias and dout from a safetensors file, whose shapes and types win
     #[arg(long, value_name = "FILE")]
     pub input: Option<PathBuf>,
+    /// The side of the blocks in the file's block mask: 64 or 128 [default: that of its block_bits]
+    #[arg(long, value_name = "N", requires = "input")]
+    pub block_size: Option<usize>,
     /// Write out and lse, and any gradients or caches after appending, to a safetensors file
     #[arg(long, value_name = "FILE")]
     pub output: Option<PathBuf>,

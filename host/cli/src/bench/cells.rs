@@ -168,7 +168,10 @@ pub fn files(args: &BenchArgs, device: &Device, types: Types) -> Result<Vec<(Cel
     let mut problems = Vec::new();
     for path in &args.study.input {
         let map = file::map(path)?;
-        let file = InputFile::parse(path, &map, LAYOUT, types.out.into())?;
+        let file = InputFile::parse(path, &map, LAYOUT, types.out.into(), None)?;
+        if let Some(name) = file.shape.extras.masks.names().first() {
+            refuse!("--input {} has `{name}`; expected a file without masks or a bias", path.display());
+        }
         if file.shape.types.has_e4m3() {
             refuse!(
                 "--input {} has F8_E4M3 tensors; expected F16, BF16 or F32, which --dtype can quantise",

@@ -82,7 +82,7 @@ impl GradientAnswers {
 /// The gradients' checks, by name.
 pub fn parts(comparison: &GradientComparison) -> impl Iterator<Item = (&'static str, Check)> {
     let checks = [comparison.dq, comparison.dk, comparison.dv].into_iter().chain(comparison.dsinks);
-    ["dq", "dk", "dv", "dsinks"].into_iter().zip(checks)
+    ["dq", "dk", "dv", "dsinks"].into_iter().zip(checks).chain(comparison.dbias.map(|check| ("dbias", check)))
 }
 
 pub fn to_json(comparison: &GradientComparison) -> Value {

@@ -26,8 +26,8 @@ pub fn read(file: &SafeTensors, path: &Display, tokens: [usize; 2], cache: Optio
         descales: [q_descale?, k_descale?, v_descale?],
         alibi_slopes: alibi_slopes.map(table).transpose()?,
         sinks: sinks.map(table).transpose()?,
-        dropout: None,
         dlse: dlse.map(table).transpose()?,
+        ..Extras::default()
     })
 }
 

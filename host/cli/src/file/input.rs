@@ -2,9 +2,9 @@
 
 use super::floats::{load, note_if_not_finite};
 use super::open::deserialize;
-use super::{cache, extras, names, types};
+use super::{cache, extras, masks, names, types};
 use crate::failure::{Result, refuse};
-use crate::problem::{Extents, KvCache, Layout, Operand, Operands, Shape, Types};
+use crate::problem::{Extents, Extras, KvCache, Layout, Operand, Operands, Shape, Types};
 use crate::tensors::{Elements, Inputs, quantise};
 use crate::terminal::report::notice;
 use ferroflash::DType;
@@ -20,7 +20,13 @@ pub struct InputFile<'a> {
 
 impl<'a> InputFile<'a> {
     /// `asked` says what to round f32 to, and what to quantise.
-    pub fn parse(path: &Path, bytes: &'a [u8], layout: Layout, asked: Types) -> Result<Self> {
+    pub fn parse(
+        path: &Path,
+        bytes: &'a [u8],
+        layout: Layout,
+        asked: Types,
+        block_size: Option<usize>,
+    ) -> Result<Self> {
         let (file, path) = (deserialize(path, bytes)?, path.display());
         names::check(&file, &path)?;
         let tensors = Operands::from_fn(|operand| file.tensor(operand.name()).ok());
@@ -45,7 +51,8 @@ impl<'a> InputFile<'a> {
         let types = types::choose(&file, &path, asked)?;
         let new = tensors.k_new.is_some().then_some([k_new, v_new]);
         let cache = cache::read(&file, &path, types.out)?.map(|cache| KvCache { new, ..cache });
-        let extras = extras::read(&file, &path, [q.length, k.length], cache)?.into();
+        let extras = extras::read(&file, &path, [q.length, k.length], cache)?;
+        let extras = Extras { masks: masks::read(&file, &path, block_size)?, ..extras }.into();
         let shape = Shape { types, q, k, v, extras, backward: tensors.dout.is_some() };
         for (name, wanted) in [("dout", shape.stored_out(layout).shape), ("dlse", shape.stored_lse())] {
             if let Some(tensor) = file.tensor(name).ok().filter(|tensor| tensor.shape() != wanted) {

@@ -4,6 +4,7 @@ mod cache;
 mod extras;
 mod floats;
 mod input;
+mod masks;
 mod metadata;
 mod names;
 mod open;

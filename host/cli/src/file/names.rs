@@ -1,13 +1,13 @@
 //! Which tensors an input file may have, and which go together.
 
-use super::{cache, extras};
+use super::{cache, extras, masks};
 use crate::failure::{Result, refuse};
 use crate::problem::Operand;
 use safetensors::SafeTensors;
 use std::path::Display;
 
 /// A tensor, and one that it needs.
-const NEEDS: [(&str, &str); 11] = [
+const NEEDS: [(&str, &str); 16] = [
     ("cu_seqlens_k", "cu_seqlens_q"),
     ("block_table", "cache_seqlens"),
     ("cache_batch_idx", "cache_seqlens"),
@@ -19,11 +19,25 @@ const NEEDS: [(&str, &str); 11] = [
     ("rotary_sin", "rotary_cos"),
     ("rotary_cos", "k_new"),
     ("dlse", "dout"),
+    ("block_counts", "block_indices"),
+    ("block_indices", "block_counts"),
+    ("block_patterns", "block_bits"),
+    ("block_bits", "block_patterns"),
+    ("block_bits", "block_counts"),
 ];
 
 pub fn check(file: &SafeTensors, path: &Display) -> Result<()> {
     let operands = Vec::from_iter(Operand::ALL.iter().map(|operand| operand.name()));
-    let known = [&operands[..], &extras::NAMES, &extras::DESCALES, &cache::LISTS, &cache::ROTARY].concat();
+    let known = [
+        &operands[..],
+        &extras::NAMES,
+        &extras::DESCALES,
+        &cache::LISTS,
+        &cache::ROTARY,
+        &masks::NAMES,
+        &masks::BLOCKS,
+    ]
+    .concat();
     if let Some(name) = file.names().into_iter().filter(|name| !known.contains(name)).min() {
         refuse!("{path} has an unknown tensor `{name}`; expected only {}", known.join(", "));
     }

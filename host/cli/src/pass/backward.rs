@@ -14,6 +14,7 @@ pub struct BackwardCall<'a> {
     dlse: Option<Tensor>,
     gradients: [Tensor; 3],
     dsinks: Option<Tensor>,
+    dbias: Option<Tensor>,
 }
 
 impl<'a> BackwardCall<'a> {
@@ -23,7 +24,9 @@ impl<'a> BackwardCall<'a> {
         let [dq, dk, dv] = Operand::QKV.map(|input| Tensor::nans(device, shape.types.q, &stored[input].shape));
         let dlse = shape.extras.dlse.as_ref().map(|Table { shape, values }| Tensor::from_slice(device, shape, values));
         let dsinks = shape.extras.sinks.as_ref().map(|sinks| Tensor::nans(device, DType::F32, &sinks.shape));
-        Ok(Self { forward, options, dlse: dlse.transpose()?, gradients: [dq?, dk?, dv?], dsinks: dsinks.transpose()? })
+        let dbias = shape.learned_bias().map(|bias| Tensor::nans(device, bias.dtype, &bias.shape)).transpose()?;
+        let (dlse, dsinks) = (dlse.transpose()?, dsinks.transpose()?);
+        Ok(Self { forward, options, dlse, gradients: [dq?, dk?, dv?], dsinks, dbias })
     }
 
     /// As [`Call::time`].
@@ -36,7 +39,9 @@ impl<'a> BackwardCall<'a> {
         let (mut dq, mut dk, mut dv) = (q.view(dq.view_mut())?, k.view(dk.view_mut())?, v.view(dv.view_mut())?);
         let times = device.time(runs, || {
             let gradients = [dq.reborrow(), dk.reborrow(), dv.reborrow()];
-            device.backward_into(&attention, &upstream, gradients, self.dsinks.as_mut().map(Tensor::view_mut))
+            let [dsinks, dbias] =
+                [&mut self.dsinks, &mut self.dbias].map(|tensor| tensor.as_mut().map(Tensor::view_mut));
+            device.backward_with_bias_into(&attention, &upstream, gradients, dsinks, dbias)
         })?;
         Ok(median_milliseconds(times))
     }
@@ -48,6 +53,7 @@ impl<'a> BackwardCall<'a> {
             Gradient::Dq => (dq, shape.q),
             Gradient::Dk => (dk, shape.k),
             Gradient::Dv => (dv, shape.v),
+            Gradient::Dbias => return self.dbias.iter().try_for_each(|dbias| read_bias_row(dbias, row, into)),
             _ => return self.dsinks.iter().try_for_each(|dsinks| dsinks.read(row.head, into)),
         };
         read_widened(tensor, self.forward.layout.locate(extents, row), into)
@@ -55,7 +61,17 @@ impl<'a> BackwardCall<'a> {
 
     /// Every gradient, as it goes into a file.
     pub fn download(&self) -> Result<Vec<Named>> {
-        let tensors = self.gradients.iter().chain(&self.dsinks);
-        ["dq", "dk", "dv", "dsinks"].into_iter().zip(tensors).map(|(name, tensor)| Named::of(name, tensor)).collect()
+        let tensors = ["dq", "dk", "dv", "dsinks"].into_iter().zip(self.gradients.iter().chain(&self.dsinks));
+        let shape = &self.forward.shape.extras.masks.stored_bias;
+        let dbias = self.dbias.iter().map(|dbias| Ok(Named { shape: shape.clone(), ..Named::of("dbias", dbias)? }));
+        tensors.map(|(name, tensor)| Named::of(name, tensor)).chain(dbias).collect()
     }
+}
+
+fn read_bias_row(dbias: &Tensor, row: Row, into: &mut [f32]) -> ferroflash::Result<()> {
+    let index = match *dbias.shape() {
+        [_, heads, queries, _] => (row.batch * heads + row.head) * queries + row.query,
+        _ => row.head,
+    };
+    read_widened(dbias, index * into.len(), into)
 }

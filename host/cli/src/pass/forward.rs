@@ -124,7 +124,7 @@ pub fn attention<'a>(
     Attention::from_inputs(Inputs::new(q, k, v, extras.map(Tensor::view))).options(options)
 }
 
-/// Downloads consecutive elements of a 16-bit tensor.
+/// Downloads consecutive elements of a tensor of f16, bf16 or f32.
 pub fn read_widened(tensor: &Tensor, offset: usize, into: &mut [f32]) -> ferroflash::Result<()> {
     fn read<T: Element>(tensor: &Tensor, offset: usize, into: &mut [f32]) -> ferroflash::Result<()> {
         let mut narrow = vec![T::from_f32(0.0); into.len()];
@@ -132,7 +132,11 @@ pub fn read_widened(tensor: &Tensor, offset: usize, into: &mut [f32]) -> ferrofl
         into.iter_mut().zip(narrow).for_each(|(wide, narrow)| *wide = narrow.to_f32());
         Ok(())
     }
-    if tensor.dtype() == DType::F16 { read::<f16>(tensor, offset, into) } else { read::<bf16>(tensor, offset, into) }
+    match tensor.dtype() {
+        DType::F16 => read::<f16>(tensor, offset, into),
+        DType::Bf16 => read::<bf16>(tensor, offset, into),
+        _ => tensor.read(offset, into),
+    }
 }
 
 /// Of at least one time.

@@ -18,7 +18,7 @@ impl Shape {
             "packed": self.is_packed(), "alibi": self.extras.alibi_slopes.is_some(), "sinks": self.extras.sinks.is_some(),
             "cache": self.cache().map(|cache| cache.to_json(slots)), "splits": options.splits,
             "batch_invariant": options.batch_invariant, "max_seqlen_q": options.max_seqlen_q,
-            "sm_margin": options.sm_margin,
+            "sm_margin": options.sm_margin, "masks": self.extras.masks.names(),
             "dropout_p": self.extras.dropout.map(|dropout| dropout.probability), "backward": self.backward,
         });
         report::extend(&mut object, self.types.to_json());
@@ -47,6 +47,7 @@ impl fmt::Display for Shape {
         if let Some(dropout) = self.extras.dropout {
             write!(f, ", dropout {}", dropout.probability)?;
         }
+        self.extras.masks.names().iter().try_for_each(|name| write!(f, ", {name}"))?;
         let tables =
             [(&self.extras.alibi_slopes, ", ALiBi"), (&self.extras.sinks, ", sinks"), (&self.extras.dlse, ", dlse")];
         tables.iter().filter(|(table, _)| table.is_some()).try_for_each(|(_, name)| f.write_str(name))

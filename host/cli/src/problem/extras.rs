@@ -1,7 +1,8 @@
 //! A problem's small tensors: offsets, a cache's lists and rotary tables, descales, ALiBi slopes, sinks,
-//! dropout's state, `dlse`.
+//! dropout's state, `dlse`; and its masks and bias.
 
 use super::cache::KvCache;
+use super::masks::Masks;
 use super::table::Table;
 use crate::failure::Result;
 use bytemuck::cast_slice;
@@ -26,6 +27,7 @@ pub struct Extras {
     pub alibi_slopes: Option<Table>,
     pub sinks: Option<Table>,
     pub dropout: Option<Dropout>,
+    pub masks: Masks,
     /// A gradient that arrives through the LSE. It belongs to the backward pass, so [`Extras::convert`] leaves it out.
     pub dlse: Option<Table>,
 }
@@ -50,7 +52,7 @@ impl Extras {
             descales: [table(q)?, table(k)?, table(v)?],
             alibi_slopes: table(&self.alibi_slopes)?,
             sinks: table(&self.sinks)?,
-            ..OptionalInputs::NONE
+            ..self.masks.convert(&convert)?
         };
         if let Some([queries, keys]) = &self.offsets {
             inputs.offsets = Some([offsets(queries)?, offsets(keys)?]);

@@ -1,6 +1,7 @@
 //! A problem's calls at a made-up address, and their plans.
 
 use super::layout::Layout;
+use super::masks::Bytes;
 use super::operands::Operands;
 use super::shape::Shape;
 use crate::failure::Result;
@@ -27,7 +28,13 @@ impl Shape {
         let Operands { q, k, v, dout, .. } = self.views(layout)?;
         let [dlse, dsinks] = [&self.extras.dlse, &self.extras.sinks]
             .map(|table| table.as_ref().map(|table| View::contiguous(ALIGNED, DType::F32, &table.shape)).transpose());
-        Ok(Backward::new(self.outline(layout, options)?, dout, q, k, v).dlse(dlse?).dsinks(dsinks?))
+        let dbias = self.learned_bias().map(|bias| View::contiguous(ALIGNED, bias.dtype, &bias.shape)).transpose()?;
+        Ok(Backward::new(self.outline(layout, options)?, dout, q, k, v).dlse(dlse?).dsinks(dsinks?).dbias(dbias))
+    }
+
+    /// The bias, if a backward pass gives its gradient.
+    pub fn learned_bias(&self) -> Option<&Bytes> {
+        self.extras.masks.any_bias().filter(|_| !self.is_packed())
     }
 
     /// The forward pass's plan. A backward pass must have one too.

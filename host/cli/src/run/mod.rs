@@ -65,7 +65,7 @@ fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Sha
         Types::new(args.dtype.or(args.kv_dtype.filter(|&kv| kv != DType::E4m3)).unwrap_or(DType::Bf16), args.kv_dtype)?;
     if let Some(path) = &args.input {
         let map = file::map(path)?;
-        let file = InputFile::parse(path, &map, args.layout, types)?;
+        let file = InputFile::parse(path, &map, args.layout, types, args.block_size)?;
         let shape = admit(file.shape.clone())?;
         match (file.shape.backward, shape.backward) {
             (true, false) => refuse!("{} has `dout`, which needs --backward", path.display()),

@@ -82,12 +82,14 @@ impl Outcome {
         self.gradients.as_ref().map_or(self.plan.workspace_bytes(), |gradients| gradients.plan.workspace_bytes())
     }
 
-    fn tflops(&self) -> f64 {
-        report::tflops(self.shape.flops(self.options), self.measurement().milliseconds)
+    /// The count of operations knows only the window, so it would overstate the rate under other masks.
+    fn tflops(&self) -> Option<f64> {
+        let rate = || report::tflops(self.shape.flops(self.options), self.measurement().milliseconds);
+        (!self.shape.extras.masks.hide()).then(rate)
     }
 
     fn gigabytes_per_second(&self) -> Option<f64> {
-        let bytes = self.shape.visible_cache_bytes(self.options)?;
+        let bytes = self.shape.visible_cache_bytes(self.options).filter(|_| !self.shape.extras.masks.hide())?;
         Some(report::gigabytes_per_second(bytes, self.forward.milliseconds))
     }
 
@@ -139,16 +141,17 @@ impl Outcome {
                 plan.softmax()
             ),
         ];
-        let (time, speed) = (figure(milliseconds), figure(self.tflops()));
+        let (time, speed) =
+            (figure(milliseconds), self.tflops().map_or(String::new(), |rate| format!(", {} TFLOP/s", figure(rate))));
         lines.extend(match &self.gradients {
             None => vec![
-                format!("time     {time} ms{median}, {speed} TFLOP/s{bandwidth}"),
+                format!("time     {time} ms{median}{speed}{bandwidth}"),
                 format!("memory   {workspace} of workspace beyond {tensors} of inputs, output and LSE"),
             ],
             Some(gradients) => vec![
                 format!("forward  {} ms", figure(self.forward.milliseconds)),
                 format!("backward {}", report::backward_kernel_names(&gradients.plan)),
-                format!("time     {time} ms{median}, {speed} TFLOP/s in the backward pass"),
+                format!("time     {time} ms{median}{speed} in the backward pass"),
                 format!("memory   {workspace} of workspace beyond {tensors} of inputs, output, LSE and gradients"),
             ],
         });

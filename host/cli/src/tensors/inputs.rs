@@ -53,10 +53,11 @@ impl Inputs {
         shape.stored_out(self.layout).array(dout.bytes(), dout.dtype())
     }
 
-    /// Refuses a cache's lengths, pages and rows if they are out of range. The kernels would force them into it.
+    /// Refuses lengths, pages, rows, key ranges and block lists that are out of range. The kernels would take them.
     pub fn check_lists(&self, shape: &Shape) -> Result<()> {
-        let Some(cache) = shape.cache() else { return Ok(()) };
-        self.reference(shape, Options::new())?.rows([]).compute()?;
-        cache.require_own_slots(shape.k.length)
+        if shape.cache().is_some() || shape.extras.masks.hide() {
+            self.reference(shape, Options::new())?.rows([]).compute()?;
+        }
+        shape.cache().map_or(Ok(()), |cache| cache.require_own_slots(shape.k.length))
     }
 }

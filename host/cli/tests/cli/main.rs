@@ -7,6 +7,7 @@ mod commands;
 mod files;
 mod fp8;
 mod layers;
+mod masks;
 mod merge;
 mod release;
 mod studies;

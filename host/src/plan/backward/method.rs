@@ -4,6 +4,7 @@ use super::panels::Panels;
 use super::pass::Pass;
 use super::split;
 use super::sums::Sums;
+use crate::plan::lists::Lists;
 use crate::plan::{kernel, launch};
 use crate::problem::{Limits, Problem};
 use crate::{DqMethod, Result};
@@ -15,6 +16,8 @@ pub(super) struct Method {
     pub over_queries: Pass,
     pub over_keys: [Option<Pass>; 2],
     pub dq: Dq,
+    /// Where dS is stored only for the gradient of the bias.
+    pub for_bias: Option<Panels>,
 }
 
 /// A [`DqMethod`] with its plan.
@@ -25,27 +28,38 @@ pub(super) enum Dq {
     Panels(Panels),
 }
 
-impl Dq {
+impl Method {
+    /// Where it stores dS, if it does.
+    pub fn panels(&self) -> Option<&Panels> {
+        if let Dq::Panels(panels) = &self.dq { Some(panels) } else { self.for_bias.as_ref() }
+    }
+
     /// The words that it needs zeroed.
     pub fn counters(&self) -> u64 {
-        match self {
-            Self::OwnPass => 0,
-            Self::Sums(sums) => sums.counters(),
-            Self::Panels(panels) => panels.counters(),
-        }
+        if let Dq::Sums(sums) = &self.dq { sums.counters() } else { self.panels().map_or(0, Panels::counters) }
     }
 
-    /// The room that it needs besides.
+    /// The room for the sums of dQ, or for a panel.
     pub fn bytes(&self) -> u64 {
-        match self {
-            Self::OwnPass => 0,
-            Self::Sums(sums) => sums.bytes(),
-            Self::Panels(panels) => panels.bytes(),
-        }
+        if let Dq::Sums(sums) = &self.dq { sums.bytes() } else { self.panels().map_or(0, Panels::bytes) }
     }
-}
 
-impl Method {
+    /// The room for lists, which the passes use one after another.
+    pub fn list_bytes(&self) -> u64 {
+        self.over_keys
+            .iter()
+            .flatten()
+            .chain([&self.over_queries])
+            .map(|pass| Lists::bytes(&pass.lists))
+            .max()
+            .unwrap_or(0)
+    }
+
+    pub fn listed(self, problem: &Problem) -> Result<Self> {
+        let [first, second] = self.over_keys.map(|pass| pass.map(|pass| pass.listed(problem)).transpose());
+        Ok(Self { over_queries: self.over_queries.listed(problem)?, over_keys: [first?, second?], ..self })
+    }
+
     /// The room for partial gradients, which the passes use one after another.
     pub fn partial_bytes(&self) -> u64 {
         self.over_keys.iter().flatten().chain([&self.over_queries]).map(Pass::partial_bytes).max().unwrap_or(0)
@@ -69,7 +83,13 @@ impl Method {
 }
 
 /// The fastest method that the call allows, or the one that it names.
-pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family, has_few_rows: bool) -> Result<Method> {
+pub(super) fn choose(
+    problem: &Problem,
+    limits: &Limits,
+    family: Family,
+    has_few_rows: bool,
+    wants_dbias: bool,
+) -> Result<Method> {
     let pass =
         |outputs, options| find(problem, family, outputs, options).map(|kernel| Pass::new(kernel, problem, limits));
     let split = |pass: Pass| pass.split(split::choose(problem, &pass.load, Split::MOST_LENGTHS));
@@ -77,30 +97,38 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family, has_few
     let with_ds =
         |options| pass(Outputs::DkAndDv, options).or_else(|| pass(Outputs::Dk, options)).unwrap_or_else(missing);
 
-    let has_score_mod = launch::score_mod(problem).is_active();
+    let has_score_mod = launch::score_mod(problem).is_active() || problem.masks.bias.is_some();
     let has_options = has_score_mod || problem.dropout.is_some();
     // Under dropout the output's rounding can be all there is to a dominant key's dK, and a sink's gradient is one sum
     // of deltas. Other calls are spared the time.
     let refines_deltas = problem.dropout.is_some() || problem.sinks != 0;
     let over_queries = pass(Outputs::Dq, has_options || refines_deltas || has_few_rows).unwrap_or_else(missing)?;
     let (over_keys, dv) = (split(with_ds(has_options)?), pass(Outputs::Dv, has_options).transpose()?.map(split));
+    let (for_bias, over_keys) = match wants_dbias {
+        true => Panels::for_bias(problem, limits, over_keys).map(|(panels, pass)| (Some(panels), pass))?,
+        false => (None, over_keys),
+    };
     let own_pass = Method {
         over_queries: split(Pass { refines_deltas, ..over_queries }),
         over_keys: [Some(over_keys), dv],
         dq: Dq::OwnPass,
+        for_bias,
     };
 
     // The other methods refine no deltas. And the choice among them depends on the whole batch.
     let is_empty = over_queries.load.tiles == 0 || over_keys.load.tiles == 0;
     let is_invariant = problem.offsets.is_some() || problem.options.batch_invariant;
     let is_named = |pass: &Pass| Some(pass.kernel.kernel.name) == problem.options.overrides.kernel;
-    if refines_deltas || has_few_rows || is_invariant || is_empty || is_named(&over_keys) && dv.is_none() {
+    // They also take every block of the window. And under a softcap, the bias needs another dS than dQ does.
+    let is_unfit = problem.has_custom_mask() || wants_dbias && problem.softcap > 0.0;
+    if refines_deltas || has_few_rows || is_unfit || is_invariant || is_empty || is_named(&over_keys) && dv.is_none() {
         return Ok(own_pass);
     }
     let instead = |pass, dq| Method {
         over_queries: Pass { only_refines_extremes: true, ..over_queries },
         over_keys: [Some(pass), dv],
         dq,
+        for_bias: None,
     };
     let ordered_adds = || {
         let (sums, pass) = Sums::new(problem, pass(Outputs::All, has_options)?.ok()?, &over_queries.load)?;
@@ -116,7 +144,7 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family, has_few
         Some(DqMethod::StoredDs) => stored_ds(),
         None => ordered_adds()
             .or_else(|| (has_score_mod || memory_keeps_up(problem, limits)).then(stored_ds)?)
-            .filter(|other| other.cost(has_score_mod) < own_pass.cost(has_score_mod)),
+            .filter(|other| wants_dbias || other.cost(has_score_mod) < own_pass.cost(has_score_mod)),
     };
     Ok(other.unwrap_or(own_pass))
 }
@@ -133,6 +161,7 @@ fn find(problem: &Problem, family: Family, outputs: Outputs, options: bool) -> O
     let sizes = &problem.sizes;
     let able = BACKWARD_KERNELS.iter().filter(|BackwardKernel { kernel, format, pass }| {
         (kernel.family, *format) == (family, kernel::format(sizes.dtype))
+            && kernel::suits(pass.masking, problem)
             && pass.dim >= sizes.head_dim
             && pass.value_dim >= sizes.value_dim
     });

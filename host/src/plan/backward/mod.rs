@@ -1,19 +1,23 @@
-//! The launches of a backward pass: the preprocess kernel, the passes, what finishes dQ, and the sinks.
+//! The launches of a backward pass: the preprocess kernel, the passes, what finishes dQ, the bias and the sinks.
 
+mod dbias;
 mod method;
 mod panels;
 mod pass;
 mod split;
 mod sums;
 
+use super::masks::Masks;
 use super::{kernel, launch, schedule};
 use crate::problem::{Gradients, Limits, Problem};
 use crate::queue::Queue;
 use crate::{Arch, DType, Error, Result};
+use dbias::DBias;
 use ferroflash_kernels::backward::{preprocess, stats};
-use ferroflash_kernels::params::Tensor;
+use ferroflash_kernels::params::{Forward, Tensor};
 use ferroflash_kernels::variants::Family;
 use method::{Dq, Method};
+use panels::Panels;
 use pass::{Common, Pass};
 
 /// The workspace starts with the flag for extreme LSEs, and a counter of tiles for each pass.
@@ -30,12 +34,14 @@ const FEW_ROWS: u32 = 64;
 pub struct BackwardPlan {
     family: Family,
     method: Method,
+    masks: Masks,
+    dbias: Option<DBias>,
     /// Batch, tokens and heads. A packed batch counts as one sequence.
     rows: [u32; 3],
 }
 
 impl BackwardPlan {
-    pub(crate) fn new(problem: &Problem, limits: &Limits) -> Result<Self> {
+    pub(crate) fn new(problem: &Problem, gradients: &Gradients, limits: &Limits) -> Result<Self> {
         let (sizes, limits) = (&problem.sizes, &limits.left_to(&problem.options)?);
         let family = kernel::family(problem, limits)?;
         let rows = [if problem.offsets.is_some() { 1 } else { sizes.batch }, sizes.seqlen_q, sizes.heads];
@@ -43,8 +49,15 @@ impl BackwardPlan {
         if count >= 1 << 31 {
             return Err(Error::unsupported("a backward pass of batch * queries * heads", count, "under 2^31"));
         }
-        let method = method::choose(problem, limits, family, count <= FEW_ROWS.into())?;
-        Ok(Self { family, method, rows: rows.map(|extent| extent as u32) })
+        let wants_dbias = gradients.dbias.is_some() && problem.masks.bias.is_some();
+        let method = method::choose(problem, limits, family, count <= FEW_ROWS.into(), wants_dbias)?.listed(problem)?;
+        let panels = method.panels().zip(method.over_keys[0].as_ref()).filter(|_| wants_dbias);
+        let dbias = gradients.dbias.map(|gradient| DBias::new(problem, limits, gradient, panels)).transpose()?;
+        let plan = Self { family, method, masks: Masks::new(problem)?, dbias, rows: rows.map(|extent| extent as u32) };
+        match plan.rooms().iter().try_fold(plan.stats_end() + ALIGNMENT, |sum, &bytes| sum.checked_add(bytes)) {
+            Some(bytes) if bytes <= isize::MAX as u64 => Ok(plan),
+            _ => Err(Error::unsupported("a workspace of", "2^63 bytes or more", "smaller problems")),
+        }
     }
 
     /// The names of the kernels that compute the gradients, as a profiler shows them. Names may change between releases.
@@ -57,25 +70,32 @@ impl BackwardPlan {
         Arch::of(self.family)
     }
 
-    /// The device memory that the call asks for beyond its tensors. It can do with 16 bytes for each query of each
-    /// head, and 16 more, but then it runs more slowly and rounds differently.
+    /// The device memory that the call asks for beyond its tensors. Without masks and bias it can do with 16 bytes for
+    /// each query of each head, and 16 more, but then it runs more slowly and rounds differently.
     pub fn workspace_bytes(&self) -> usize {
-        let rest = self.method.partial_bytes() + self.method.dq.bytes();
+        let rest: u64 = self.rooms().iter().sum();
         (self.stats_end() + if rest == 0 { 0 } else { ALIGNMENT + rest }) as usize
     }
 
     /// The name, the CTAs and the parts of each tile, for each of [`Self::kernels`]. Not a stable interface.
     #[doc(hidden)]
     pub fn launches(&self) -> impl Iterator<Item = (&'static str, u32, [u32; 2])> + use<> {
-        let Method { over_queries, over_keys, dq } = self.method;
+        let Method { over_queries, over_keys, dq, .. } = self.method;
         let passes = [matches!(dq, Dq::OwnPass).then_some(over_queries)].into_iter().chain(over_keys).flatten();
-        let product = if let Dq::Panels(panels) = dq { Some(panels.product_launch()) } else { None };
+        let product = self.method.panels().and_then(Panels::product_launch);
         passes.map(|pass| (pass.kernel.kernel.name, pass.grid(), pass.parts)).chain(product)
+    }
+
+    /// The bytes of what follows the row statistics: the partial gradients, the sums of dQ or a panel, the masks, the
+    /// lists, and the sums of the bias's gradient.
+    fn rooms(&self) -> [u64; 5] {
+        let (method, dbias) = (&self.method, self.dbias.map_or(0, |dbias| dbias.bytes()));
+        [method.partial_bytes(), method.bytes(), self.masks.bytes(), method.list_bytes(), dbias]
     }
 
     /// The words at the workspace's start that must be zero.
     fn zeroed_words(&self) -> u64 {
-        HEADER_WORDS + self.method.dq.counters().next_multiple_of(4)
+        HEADER_WORDS + self.method.counters().next_multiple_of(4)
     }
 
     fn stats_end(&self) -> u64 {
@@ -93,8 +113,14 @@ impl BackwardPlan {
         workspace: u64,
         queue: &mut impl Queue,
     ) -> Result<()> {
-        let ([batch, tokens, heads], Method { over_queries, over_keys, dq }) = (self.rows, &self.method);
-        let forward = launch::params(problem, schedule::cut(problem, 1 << 16, 0)?);
+        let ([batch, tokens, heads], Method { over_queries, over_keys, dq, .. }) = (self.rows, &self.method);
+        let mut end = (workspace + self.stats_end()).next_multiple_of(ALIGNMENT);
+        let [partials, room, of_masks, lists, of_dbias] = self.rooms().map(|bytes| {
+            end += bytes;
+            end - bytes
+        });
+        let (custom, bias) = self.masks.launch(problem, of_masks, queue)?;
+        let forward = Forward { custom, bias, ..launch::params(problem, schedule::cut(problem, 1 << 16, 0)?) };
         // The row statistics are laid out as the LSE.
         let wider = |stride: u64| stride * (stats::BYTES / 4);
         let Tensor { batch_stride, row_stride, head_stride, .. } = forward.lse;
@@ -117,9 +143,8 @@ impl BackwardPlan {
             extreme_lse: stats::extreme_lse(kernel::format(problem.sizes.dtype), matches!(dq, Dq::OwnPass)),
         };
 
-        let partials = (workspace + self.stats_end()).next_multiple_of(ALIGNMENT);
-        let common = &Common { problem, gradients, forward: &forward, rows: &of_rows, partials };
-        let (counters, room) = (workspace + 4 * HEADER_WORDS, partials + self.method.partial_bytes());
+        let common = &Common { problem, gradients, forward: &forward, rows: &of_rows, partials, lists };
+        let counters = workspace + 4 * HEADER_WORDS;
 
         queue.zero(workspace, self.zeroed_words() as usize)?;
         let write_stats = &preprocess::KERNELS[usize::from(problem.sizes.dtype == DType::Bf16)];
@@ -130,16 +155,33 @@ impl BackwardPlan {
         if gradients.has_all_keys || !over_queries.only_refines_extremes {
             over_queries.launch(common, workspace + 4, queue)?;
         }
+        self.dbias.iter().try_for_each(|dbias| dbias.start(of_dbias, queue))?;
         for (index, pass) in (2..).zip(over_keys.iter().flatten()) {
             let counter = workspace + 4 * index;
-            match dq {
-                Dq::Sums(sums) => sums.launch(pass, common, [counter, counters, room], queue)?,
-                Dq::Panels(panels) if pass.kernel.pass.can_store_ds() => {
-                    panels.launch(pass, common, [counters, room], queue)?
+            match (dq, self.method.panels()) {
+                (Dq::Sums(sums), _) => sums.launch(pass, common, [counter, counters, room], queue)?,
+                (_, Some(panels)) if pass.kernel.pass.can_store_ds() => {
+                    // The bias is added after a softcap, so its gradient takes a pass whose dK is of no use.
+                    let omits_slope = self.dbias.is_some() && problem.softcap > 0.0;
+                    panels.launch(
+                        (pass, omits_slope),
+                        common,
+                        [counters, room],
+                        queue,
+                        |panel, heads, rows, queue| {
+                            self.dbias
+                                .iter()
+                                .try_for_each(|dbias| dbias.add(problem, of_dbias, (panel, heads, rows), queue))
+                        },
+                    )?;
+                    if omits_slope {
+                        pass.launch(common, counter, queue)?;
+                    }
                 }
                 _ => pass.launch(common, counter, queue)?,
             }
         }
+        self.dbias.iter().try_for_each(|dbias| dbias.finish(problem, of_dbias, queue))?;
         queue.launch(&preprocess::KERNELS[2], if gradients.dsinks == 0 { 0 } else { heads }, &of_rows)
     }
 }

@@ -1,13 +1,13 @@
-//! A pass over keys that stores dS, one panel at a time, and the product that turns each panel into dQ.
+//! A pass over keys that stores dS, one panel at a time, and what turns each panel into dQ or the gradient of the bias.
 
 use super::pass::{Common, Pass};
 use super::split::{self, LAUNCH_ROWS, Load, Parts, WHOLE};
-use crate::Result;
 use crate::plan::{kernel, launch, schedule};
 use crate::problem::{Limits, Problem};
 use crate::queue::Queue;
+use crate::{Error, Result};
 use ferroflash_kernels::backward::{Panel, Params, product};
-use ferroflash_kernels::params::Schedule;
+use ferroflash_kernels::params::{Forward, Schedule};
 use ferroflash_kernels::variants::{PRODUCT_KERNELS, ProductKernel};
 
 /// The room for a panel and the pass's partial gradients, for each multiprocessor. It holds the dS of a tile of 128
@@ -20,9 +20,8 @@ const MOST_PARTS: u32 = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Panels {
-    product: &'static ProductKernel,
-    /// Of all heads.
-    product_schedule: Schedule,
+    /// With the schedule of all heads. There is none if dQ has a pass of its own.
+    product: Option<(&'static ProductKernel, Schedule)>,
     /// Without its address.
     shape: Panel,
     /// The pass's (batch, head) pairs in all, and in each panel but the last.
@@ -30,6 +29,11 @@ pub(super) struct Panels {
     panel_pairs: u32,
     /// The query heads of each.
     pair_heads: u32,
+    /// The tiles of a pair that a panel holds. If those are not all, it has one head.
+    tiles: u32,
+    pair_tiles: u32,
+    /// The rows of squares in a tile.
+    tile_rows: u32,
     /// That of the pass, over all panels.
     pub time: u64,
     /// The scores that the busiest multiprocessor works through in the products.
@@ -49,15 +53,13 @@ impl Panels {
                 && product.kernel.shared_bytes <= limits.shared_bytes_per_block
         })?;
         let product_schedule = schedule::cut(problem, product.shape.rows(), 0).ok()?;
-        let shape =
-            Panel::new(sizes.seqlen_q as u32, sizes.seqlen_k as u32, sizes.heads as u32, launch::window(problem));
         let (group, resident) = (pass.load.heads, u64::from(kernel::resident_ctas(&product.kernel, limits)));
         let product_load = Load { resident, ..*over_queries };
 
         let with_parts = |room: u64, parts: u32| {
             let (pass, pair_heads) = (pass.split([parts, 1]), group / parts);
             let bytes = problem.options.overrides.panel_bytes.unwrap_or(room.saturating_sub(pass.partial_bytes()));
-            let pairs = pass.schedule.pairs;
+            let (pairs, shape, unit) = (pass.schedule.pairs, shape(problem, &pass), unit(problem, &pass));
             let most = (bytes / (shape.head_bytes() * u64::from(pair_heads)).max(1)).min(pairs.into()) as u32;
             let plan = |panel_pairs: u32| {
                 let over_panels = |of: &dyn Fn(u64) -> u64| {
@@ -69,12 +71,24 @@ impl Panels {
                 let time = over_panels(&|pairs| pass.load.time_of(pairs * tiles, parts.into()) + PANEL_ROWS);
                 let product_time = over_panels(&|pairs| product_load.time_of(pairs * product_tiles, 1));
                 let product_scores = u128::from(product_time) * u128::from(product.shape.rows() as u64 * resident);
-                Self { product, product_schedule, shape, pairs, panel_pairs, pair_heads, time, product_scores }
+                let (product, tiles) = (Some((product, product_schedule)), pass.schedule.pair_tiles);
+                Self {
+                    product,
+                    shape,
+                    pairs,
+                    panel_pairs,
+                    pair_heads,
+                    tiles,
+                    pair_tiles: tiles,
+                    tile_rows: pass.schedule.tile_tokens / 16,
+                    time,
+                    product_scores,
+                }
             };
             // A few more panels may fill their last waves better.
             let fewest = (most > 0).then(|| pairs.div_ceil(most))?;
             let even = (fewest..fewest + 4).map(|panels| pairs.div_ceil(panels));
-            (even.chain([most]).map(|pairs| (plan(pairs), pass))).min_by_key(cost)
+            (even.chain([most]).map(|pairs| (plan(whole_units(pairs, unit)), pass))).min_by_key(cost)
         };
         let within = |room: u64| {
             let room = room * u64::from(limits.multiprocessors);
@@ -89,51 +103,135 @@ impl Panels {
         within(ROOM / 4).filter(|small| 100 * cost(small) <= 103 * cost(&fastest)).or(Some(fastest))
     }
 
+    /// Panels for the gradient of the bias alone, and their `pass` with a part for each head. That split does not
+    /// depend on the batch, and lets a panel be as small as one tile of one head.
+    pub fn for_bias(problem: &Problem, limits: &Limits, pass: Pass) -> Result<(Self, Pass)> {
+        let longest = problem.sizes.seqlen_q.max(problem.sizes.seqlen_k);
+        if longest > Panel::LONGEST {
+            return Err(Error::unsupported("the gradient of a bias at length", longest, "at most 2^19"));
+        }
+        let pass = pass.split([pass.load.heads, 1]);
+        let (shape, Schedule { pairs, pair_tiles, tile_tokens, .. }) = (shape(problem, &pass), pass.schedule);
+        let room = problem.options.overrides.panel_bytes.unwrap_or(ROOM * u64::from(limits.multiprocessors));
+        let (panel_pairs, tiles) = match room / shape.head_bytes().max(1) {
+            0 => (1, (room / shape.most_bytes(tile_tokens / 16)).clamp(1, pair_tiles.into()) as u32),
+            most => (whole_units(most.min(pairs.into()) as u32, unit(problem, &pass)), pair_tiles),
+        };
+        let panels = Self {
+            product: None,
+            shape,
+            pairs,
+            panel_pairs,
+            pair_heads: 1,
+            tiles,
+            pair_tiles,
+            tile_rows: tile_tokens / 16,
+            time: 0,
+            product_scores: 0,
+        };
+        Ok((panels, pass))
+    }
+
     /// One for the tile scheduler of each panel.
     pub fn counters(&self) -> u64 {
-        self.pairs.div_ceil(self.panel_pairs).into()
+        u64::from(self.pairs.div_ceil(self.panel_pairs)) * u64::from(self.pair_tiles.div_ceil(self.tiles))
     }
 
     pub fn bytes(&self) -> u64 {
-        self.shape.head_bytes() * u64::from(self.panel_pairs * self.pair_heads)
+        match self.tiles < self.pair_tiles {
+            true => self.shape.most_bytes(self.tiles * self.tile_rows),
+            false => self.shape.head_bytes() * u64::from(self.panel_pairs * self.pair_heads),
+        }
     }
 
-    /// As [`BackwardPlan::launches`](super::BackwardPlan::launches), for the first panel.
-    pub fn product_launch(&self) -> (&'static str, u32, Parts) {
-        (self.product.kernel.name, self.panel_pairs * self.pair_heads * self.product_schedule.pair_tiles, WHOLE)
+    /// Whether each panel holds whole runs of so many of the pass's query heads, counted in its order.
+    pub fn holds_whole(&self, heads: u64) -> bool {
+        self.panel_pairs == self.pairs || u64::from(self.panel_pairs * self.pair_heads).is_multiple_of(heads)
     }
 
-    /// Takes the addresses of the counters and of the panel.
-    pub fn launch(
+    /// The query heads that go together in the pass's order, before those of the next sequence.
+    pub fn pair_heads(&self) -> u32 {
+        self.pair_heads
+    }
+
+    /// As [`BackwardPlan::launches`](super::BackwardPlan::launches), for the first panel's product.
+    pub fn product_launch(&self) -> Option<(&'static str, u32, Parts)> {
+        let (product, schedule) = self.product?;
+        Some((product.kernel.name, self.panel_pairs * self.pair_heads * schedule.pair_tiles, WHOLE))
+    }
+
+    /// Takes the addresses of the counters and of the panel, and calls `filled` with each panel, its heads and its rows.
+    pub fn launch<Q: Queue>(
         &self,
-        pass: &Pass,
+        (pass, omits_slope): (&Pass, bool),
         common: &Common,
-        [counters, address]: [u64; 2],
-        queue: &mut impl Queue,
+        [mut counter, address]: [u64; 2],
+        queue: &mut Q,
+        filled: impl Fn(Panel, u32, [u32; 2], &mut Q) -> Result<()>,
     ) -> Result<()> {
-        let (params, Common { gradients, forward, .. }) = (pass.params(common, queue)?, *common);
-        for (index, first_pair) in (0..self.pairs).step_by(self.panel_pairs as usize).enumerate() {
+        let params = Params { omits_slope: omits_slope.into(), ..pass.params(common, queue)? };
+        for first_pair in (0..self.pairs).step_by(self.panel_pairs as usize) {
             let pairs = self.panel_pairs.min(self.pairs - first_pair);
             let (first_head, heads) = (first_pair * self.pair_heads, pairs * self.pair_heads);
-            let panel = self.shape.at(address, first_head);
-            let schedule = pass.balanced(Schedule { first_pair, pairs, ..pass.schedule });
-            pass.run(Params { panel, schedule: pass.dealt(schedule, counters + 4 * index as u64), ..params }, queue)?;
-
-            let schedule = pass.balanced(Schedule { first_pair: first_head, pairs: heads, ..self.product_schedule });
-            let (dq, scale) = (gradients.inputs[0], params.scales[0]);
-            let params = product::Params {
-                panel,
-                k: forward.k,
-                dq,
-                schedule,
-                window: forward.window,
-                scale,
-                head_dim: forward.head_dim,
-            };
-            queue.launch(&self.product.kernel, schedule.tiles(), &params)?;
+            for first_slot in (0..self.pair_tiles).step_by(self.tiles as usize) {
+                let pair_tiles = self.tiles.min(self.pair_tiles - first_slot);
+                let rows = [first_slot, first_slot + pair_tiles].map(|slot| slot * self.tile_rows);
+                let panel = self.shape.at(address, first_head).starting_at_row(rows[0]);
+                if common.problem.has_custom_mask() {
+                    // The pass stores nothing for the blocks that it skips.
+                    queue.zero(address, (self.bytes() / 4) as usize)?;
+                }
+                let schedule = pass.balanced(Schedule { first_pair, pairs, first_slot, pair_tiles, ..pass.schedule });
+                pass.run(Params { panel, schedule: pass.dealt(schedule, counter), ..params }, queue)?;
+                self.multiply(pass, common, (panel, params.scales[0]), [first_head, heads], queue)?;
+                filled(panel, heads, rows, queue)?;
+                counter += 4;
+            }
         }
-        pass.combine(common, &params, queue)
+        if omits_slope { Ok(()) } else { pass.combine(common, &params, queue) }
     }
+
+    /// Queues the product, if there is one, for a panel of some heads.
+    fn multiply(
+        &self,
+        pass: &Pass,
+        Common { gradients, forward, .. }: &Common,
+        (panel, scale): (Panel, f32),
+        [first_pair, pairs]: [u32; 2],
+        queue: &mut impl Queue,
+    ) -> Result<()> {
+        let Some((product, schedule)) = self.product else { return Ok(()) };
+        let run_pairs = pass.schedule.run_pairs * self.pair_heads;
+        let schedule = Pass { sharing: None, ..*pass }.balanced(Schedule { first_pair, pairs, run_pairs, ..schedule });
+        let Forward { k, window, head_dim, .. } = **forward;
+        let params = product::Params { panel, k, dq: gradients.inputs[0], schedule, window, scale, head_dim };
+        queue.launch(&product.kernel, schedule.tiles(), &params)
+    }
+}
+
+/// That of the panels of a `pass`, whose heads are in the order of its pairs.
+fn shape(problem: &Problem, pass: &Pass) -> Panel {
+    let sizes = &problem.sizes;
+    let shape = Panel::new(sizes.seqlen_q as u32, sizes.seqlen_k as u32, sizes.heads as u32, launch::window(problem));
+    if pass.schedule.run_pairs == 0 {
+        shape
+    } else {
+        shape.in_runs(pass.load.heads / pass.parts[0], sizes.batch as u32)
+    }
+}
+
+/// The adjacent pairs of a `pass` that share a bias, and so are best kept in one panel.
+fn unit(problem: &Problem, pass: &Pass) -> u32 {
+    match pass.sharing {
+        Some(sharing) if sharing.is_batch_inner => problem.sizes.batch as u32,
+        Some(_) => pass.schedule.sequence_pairs(),
+        None => 1,
+    }
+}
+
+/// So many `pairs`, less what does not fill a `unit`, unless that is all.
+fn whole_units(pairs: u32, unit: u32) -> u32 {
+    if pairs < unit { pairs } else { pairs / unit * unit }
 }
 
 /// A score takes the pass about three times as long as the product.

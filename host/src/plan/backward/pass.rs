@@ -1,7 +1,8 @@
 //! One pass: its schedule, its launch and, if its tiles are split, the launch that adds their parts.
 
 use super::split::{self, Load, Parts, WHOLE};
-use crate::plan::schedule::{self, is_uneven};
+use crate::plan::lists::{Lists, Tiling};
+use crate::plan::schedule::{self, Sharing, is_uneven};
 use crate::plan::{kernel, launch, maps};
 use crate::problem::{Gradients, Limits, Problem};
 use crate::queue::Queue;
@@ -24,6 +25,8 @@ pub(super) struct Pass {
     pub max_grid: u32,
     /// The columns of each gradient; 0 in one that the pass does not compute.
     pub columns: [u32; 2],
+    pub sharing: Option<Sharing>,
+    pub lists: Option<Lists>,
 }
 
 /// What the passes of one call share.
@@ -33,8 +36,9 @@ pub(super) struct Common<'a> {
     pub gradients: &'a Gradients,
     pub forward: &'a Forward,
     pub rows: &'a preprocess::Params,
-    /// The address of the room for partial results.
+    /// The addresses of the rooms for partial results and for lists.
     pub partials: u64,
+    pub lists: u64,
 }
 
 impl Pass {
@@ -72,6 +76,8 @@ impl Pass {
             max_grid: kernel::max_grid(entry, limits),
             columns: [(pass.computes_ds(), sizes.head_dim), (pass.computes_dv(), sizes.value_dim)]
                 .map(|(is_computed, dim)| if is_computed { dim as u32 } else { 0 }),
+            sharing: Sharing::new(problem, limits),
+            lists: None,
         };
         Ok(pass.split(WHOLE))
     }
@@ -83,10 +89,18 @@ impl Pass {
         Self { parts, schedule: self.balanced(schedule), ..self }
     }
 
-    /// [`schedule::balanced`], for as many CTAs as this pass runs at once.
+    /// The same pass with the lists that its parts need.
+    pub fn listed(self, problem: &Problem) -> Result<Self> {
+        let (pass, heads) = (&self.kernel.pass, self.load.heads / self.parts[0]);
+        let (tokens, is_over_keys) = (Some(self.whole.tile_tokens), pass.is_over_keys());
+        let tiling = Tiling { tokens, block: pass.block, heads, is_over_keys, takes: [0, u32::MAX] };
+        Ok(Self { lists: Lists::new(problem, tiling)?, ..self })
+    }
+
+    /// [`schedule::balanced`], for as many CTAs as this pass runs at once, and in the order that the bias wants.
     pub fn balanced(&self, schedule: Schedule) -> Schedule {
         let at_once = self.load.multiprocessors as u32 * self.kernel.kernel.min_blocks;
-        schedule::balanced(schedule, self.load.is_uneven, at_once)
+        Sharing::arrange(self.sharing, schedule::balanced(schedule, self.load.is_uneven, at_once))
     }
 
     pub fn grid(&self) -> u32 {
@@ -131,6 +145,7 @@ impl Pass {
         queue.launch(&self.kernel.kernel, params.schedule.tiles().min(self.max_grid), &params)
     }
 
+    /// Also queues the kernel that writes the pass's lists.
     pub fn params(&self, common: &Common, queue: &mut impl Queue) -> Result<Params> {
         let Common { problem, gradients, forward, rows, .. } = *common;
         let (sizes, is_over_keys) = (&problem.sizes, self.kernel.pass.is_over_keys());
@@ -162,6 +177,9 @@ impl Pass {
             panel: Default::default(),
             dq_sums: Default::default(),
             dlse: rows.dlse,
+            custom: Lists::launch(&self.lists, forward.custom, common.lists, queue)?,
+            bias: forward.bias,
+            omits_slope: 0,
         };
         if self.kernel.kernel.family == Family::Sm90 {
             let sides = [(stationary, 64), (streamed, self.kernel.pass.block as u32)];
@@ -219,6 +237,5 @@ impl Pass {
 
 /// A pass over keys has the window's sides exchanged.
 fn window(problem: &Problem, is_over_keys: bool) -> Window {
-    let Window { left, right } = launch::window(problem);
-    if is_over_keys { Window { left: right, right: left } } else { Window { left, right } }
+    if is_over_keys { launch::window(problem).transposed() } else { launch::window(problem) }
 }

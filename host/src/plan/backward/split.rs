@@ -1,5 +1,6 @@
 //! Into how many parts a backward pass splits each tile.
 
+use crate::plan::lists;
 use crate::problem::Problem;
 
 /// Times are counted in streamed rows, since all of them grow with the head dim alike. These are a tile's start and
@@ -48,6 +49,11 @@ pub(super) fn choose(problem: &Problem, load: &Load, most_lengths: u32) -> Parts
     if load.tiles == 0 {
         return WHOLE;
     }
+    // Otherwise each head of a tile would visit the blocks of all.
+    if load.heads > 1 && lists::varies(problem)[1] && problem.options.overrides.parts.is_none() {
+        return [load.heads, 1];
+    }
+    let most_lengths = if load.heads > 1 && lists::varies(problem)[1] { 1 } else { most_lengths };
     if let Some([heads, lengths]) = problem.options.overrides.parts {
         let divisor = (1..=heads.min(load.heads)).rfind(|parts| load.heads.is_multiple_of(*parts));
         return [divisor.unwrap_or(1), lengths.clamp(1, most_lengths)];

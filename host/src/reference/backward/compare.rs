@@ -16,12 +16,14 @@ pub struct GradientComparison {
     pub dv: Check,
     /// If the sinks' gradient was given.
     pub dsinks: Option<Check>,
+    /// If the gradient of the bias was given.
+    pub dbias: Option<Check>,
 }
 
 impl GradientComparison {
     /// Whether every gradient meets the rule.
     pub fn passed(&self) -> bool {
-        [self.dq, self.dk, self.dv].iter().chain(&self.dsinks).all(Check::passed)
+        [self.dq, self.dk, self.dv].iter().chain(&self.dsinks).chain(&self.dbias).all(Check::passed)
     }
 }
 
@@ -35,6 +37,17 @@ impl ExpectedGradients {
     ///
     /// Where an LSE was [trusted](super::Upstream::trusting), the bound on its error joins that `u`.
     pub fn compare(&self, dq: Array, dk: Array, dv: Array, dsinks: Option<&[f32]>) -> Result<GradientComparison> {
+        self.compare_with_bias([dq, dk, dv], dsinks, None)
+    }
+
+    /// As [`ExpectedGradients::compare`], with the gradient of the bias too. Its `u` is that of the queries.
+    pub fn compare_with_bias(
+        &self,
+        [dq, dk, dv]: [Array; 3],
+        dsinks: Option<&[f32]>,
+        dbias: Option<Array>,
+    ) -> Result<GradientComparison> {
+        dbias.iter().try_for_each(|dbias| dbias.expect_shape("dbias", &self.bias_shape))?;
         let sizes = &self.sizes;
         let shape = |length, heads, dim| sizes.shape([sizes.batch, length, heads, dim]);
         dq.expect_shape("dq", &shape(sizes.seqlen_q, sizes.heads, sizes.head_dim))?;
@@ -46,13 +59,20 @@ impl ExpectedGradients {
             require!(len == heads, "the length of dsinks", "{len}", "the number of heads, {heads}");
         }
         let comparison = self.compare_rows(|gradient, row, into| {
-            match [dq, dk, dv].get(gradient as usize) {
-                Some(array) => array.load(row.index(), into),
-                None => into.fill(dsinks.map_or(0.0, |dsinks| dsinks[row.head])),
+            match (gradient, dbias) {
+                (Gradient::Dsinks, _) => into.fill(dsinks.map_or(0.0, |dsinks| dsinks[row.head])),
+                (Gradient::Dbias, Some(dbias)) if self.bias_shape.len() == 2 => dbias.load([0, 0, row.head], into),
+                (Gradient::Dbias, Some(dbias)) => dbias.load([row.batch, row.head, row.query], into),
+                (Gradient::Dbias, None) => (),
+                _ => [dq, dk, dv][gradient as usize].load(row.index(), into),
             }
             Ok(())
         })?;
-        Ok(GradientComparison { dsinks: dsinks.and(comparison.dsinks), ..comparison })
+        Ok(GradientComparison {
+            dsinks: dsinks.and(comparison.dsinks),
+            dbias: dbias.and(comparison.dbias),
+            ..comparison
+        })
     }
 
     /// As [`ExpectedGradients::compare`], without the whole gradients: `fetch` fills in one row of one of them.
@@ -79,6 +99,7 @@ impl ExpectedGradients {
             dk: check(Gradient::Dk)?,
             dv: check(Gradient::Dv)?,
             dsinks: Some(check(Gradient::Dsinks)?).filter(|dsinks| dsinks.worst.is_some()),
+            dbias: Some(check(Gradient::Dbias)?).filter(|dbias| dbias.worst.is_some()),
         })
     }
 }
@@ -88,6 +109,7 @@ impl fmt::Display for GradientComparison {
         self.dq.describe(f, "dq ", "query")?;
         self.dk.describe(f, "; dk ", "key")?;
         self.dv.describe(f, "; dv ", "key")?;
-        self.dsinks.map_or(Ok(()), |dsinks| dsinks.describe(f, "; dsinks ", "element"))
+        self.dsinks.map_or(Ok(()), |dsinks| dsinks.describe(f, "; dsinks ", "element"))?;
+        self.dbias.map_or(Ok(()), |dbias| dbias.describe(f, "; dbias ", "query"))
     }
 }

@@ -8,7 +8,7 @@ use super::stats::{self, RowStats};
 use super::{ExpectedGradients, GradientRow, Upstream};
 use crate::Result;
 use crate::raw::Lists;
-use crate::reference::compute::{BLOCK, Forward};
+use crate::reference::compute::{BLOCK, Forward, Logits};
 use crate::reference::sequence::{Placed, Sequence, span};
 use crate::reference::vectors::{Vector, add_scaled, dot};
 use crate::reference::{Array, Reference, Row};
@@ -19,7 +19,7 @@ pub fn gradients(
     call: &Reference,
     upstream: &Upstream,
     lists: &Lists,
-    [queries, keys, sinks]: [&[Row]; 3],
+    [queries, keys, sinks, biases]: [&[Row]; 4],
 ) -> Result<ExpectedGradients> {
     let (sizes, shape, is_trusting) = (lists.sizes, lists.sizes.rows(), upstream.trusted.is_some());
     let keys: Vec<_> = keys.iter().map(|&row| (row, Sequence::of_key(row, lists))).collect();
@@ -29,7 +29,12 @@ pub fn gradients(
     let seeing = key_blocks.iter().flat_map(|block| seeing(call, lists, block).map(|placed| placed.row));
     let own = if is_trusting { &[] } else { queries };
     let of_sinks = sinks.iter().flat_map(|sink| of_head(sink.head, shape));
-    seeing.chain(of_sinks).chain(own.iter().copied()).for_each(|row| is_needed[row.place(shape)] = true);
+    let of_biases = biases.iter().flat_map(|&row| sharing(call, row, shape));
+    seeing
+        .chain(of_sinks)
+        .chain(of_biases)
+        .chain(own.iter().copied())
+        .for_each(|row| is_needed[row.place(shape)] = true);
     let needed: Vec<_> = (0..is_needed.len()).filter(|&n| is_needed[n]).map(|n| Row::nth(n, shape)).collect();
     let computed = if is_trusting { queries.len() } else { needed.len() };
     let forward = Forward::new(call, lists, computed + queries.len() + keys.len())?;
@@ -50,7 +55,14 @@ pub fn gradients(
     let dq = query_blocks.into_par_iter().flat_map_iter(|block| pass.queries(block)).collect();
     let (dk, dv) = key_blocks.into_par_iter().flat_map_iter(|block| pass.keys(block)).unzip();
     let dsinks = sinks.par_iter().map(|&row| pass.sink(row)).collect();
-    Ok(ExpectedGradients { sizes, rows: [dq, dk, dv, dsinks], doubt: if is_trusting { doubt } else { 0.0 } })
+    let (dbias, bias) = (biases.par_iter().map(|&row| pass.bias(row)).collect(), call.inputs.optional.any_bias());
+    let bias_shape = bias.map_or(Vec::new(), |(_, bias)| bias.shape().to_vec());
+    Ok(ExpectedGradients {
+        sizes,
+        bias_shape,
+        rows: [dq, dk, dv, dsinks, dbias],
+        doubt: if is_trusting { doubt } else { 0.0 },
+    })
 }
 
 /// Runs of rows that are `alike`, short enough to keep every thread busy.
@@ -82,8 +94,8 @@ impl Pass<'_> {
             let at = Row { head: row.head / group(self.lists), query: sequence.keys.start + position, ..*row };
             let key = self.key(at, &mut rooms);
             for (((placed, row_stats), [q, dout]), dq) in block.iter().zip(&own).zip(&mut dq) {
-                if placed.keys.contains(&position) {
-                    dq.add(self.ds_and_p(placed, row_stats, position, [q, dout], key)[0], key[0]);
+                if let Some([ds, ..]) = self.ds_and_p(placed, row_stats, position, [q, dout], key) {
+                    dq.add(ds, key[0]);
                 }
             }
         }
@@ -101,8 +113,7 @@ impl Pass<'_> {
             let query = self.query(placed.row, &mut rooms);
             for ([k, v], (dk, dv)) in own.iter().zip(&mut sums) {
                 let position = dk.row.query - placed.sequence.keys.start;
-                if placed.keys.contains(&position) {
-                    let [ds, p] = self.ds_and_p(&placed, self.row_stats(placed.row), position, query, [k, v]);
+                if let Some([ds, p, _]) = self.ds_and_p(&placed, self.row_stats(placed.row), position, query, [k, v]) {
                     dk.add(ds, query[0]);
                     dv.add(p, query[1]);
                 }
@@ -126,7 +137,26 @@ impl Pass<'_> {
         self.finish(sum, 1.0)
     }
 
-    /// The gradient of one scaled product, and the probability after dropout. Each is exact, then plain.
+    /// One row of the gradient of the bias.
+    fn bias(&self, row: Row) -> GradientRow {
+        let ([_, _, _, width], masks) = (bias_shape(self.call).unwrap_or_default(), &self.forward.score_mod.masks);
+        let (mut sum, mut rooms) = (GradientRow::zero(row, width), [self.rooms(), self.rooms()]);
+        for row in sharing(self.call, row, self.lists.sizes.rows()) {
+            let ([of_query, of_key], placed) = (&mut rooms, Placed::new(row, self.lists, &self.call.options));
+            let query = self.query(row, of_query);
+            for position in placed.keys.clone() {
+                let key = self.key(Row { head: row.head / group(self.lists), query: position, ..row }, of_key);
+                let terms = self.ds_and_p(&placed, self.row_stats(row), position, query, key);
+                if let Some(([.., [exact, plain]], column)) = terms.zip(masks.bias_column(&placed, position)) {
+                    (sum.exact[column], sum.plain[column]) = (sum.exact[column] + exact, sum.plain[column] + plain);
+                }
+            }
+        }
+        self.finish(sum, 1.0)
+    }
+
+    /// If the row sees the key: the gradient of their scaled product, the probability after dropout, and the gradient of
+    /// the logit. Each is exact, then plain.
     fn ds_and_p(
         &self,
         placed: &Placed,
@@ -134,14 +164,18 @@ impl Pass<'_> {
         position: usize,
         [q, dout]: [&[f64]; 2],
         [k, v]: [&[f64]; 2],
-    ) -> [[f64; 2]; 2] {
+    ) -> Option<[[f64; 2]; 3]> {
         let (score_mod, round) = (&self.forward.score_mod, |x| self.round(x));
-        let ((logit, derivative), dropout_factor) =
-            (score_mod.logit(dot(q, k), placed, position), score_mod.dropout_factor(placed, position));
-        let p = [normalisers[0].probability(logit), normalisers[1].probability(round(logit))];
+        let (logits, derivative) =
+            placed.keys.contains(&position).then(|| score_mod.logit(dot(q, k), placed, position))?;
+        let (p, dropout_factor) = (
+            [0, 1].map(|kind| normalisers[kind].probability(logits[kind])),
+            score_mod.dropout_factor(placed, position),
+        );
         let dp = dropout_factor * dot(dout, v);
-        let ds = [p[0] * (dp - deltas[0]), round(p[1]) * (round(dp) - deltas[1])].map(|ds| ds * derivative);
-        [[ds[0], round(ds[1])], [dropout_factor * p[0], round(dropout_factor * p[1])]]
+        let of_logit = [p[0] * (dp - deltas[0]), round(p[1]) * (round(dp) - deltas[1])];
+        let terms = [of_logit.map(|ds| ds * derivative), p.map(|p| dropout_factor * p), of_logit];
+        Logits::is_visible(&logits).then(|| terms.map(|[exact, plain]| [exact, round(plain)]))
     }
 
     fn query<'v>(&self, row: Row, rooms: &'v mut [Vector; 2]) -> [&'v [f64]; 2] {
@@ -182,6 +216,26 @@ fn seeing(call: &Reference, lists: &Lists, block: &[(Row, Sequence)]) -> impl It
     let rows = heads.flat_map(move |head| sequence.queries.clone().map(move |query| Row { batch, head, query }));
     let sees = |keys: &Range<usize>| block.iter().any(|(key, _)| keys.contains(&(key.query - sequence.keys.start)));
     rows.map(|row| Placed::new(row, lists, &call.options)).filter(move |placed| sees(&placed.keys))
+}
+
+/// The shape of the call's bias, or of its relative bias, as (batch, heads, queries, columns).
+pub fn bias_shape(call: &Reference) -> Option<[usize; 4]> {
+    match *call.inputs.optional.any_bias()?.1.shape() {
+        [heads, columns] => Some([1, heads, 1, columns]),
+        ref shape => shape.try_into().ok(),
+    }
+}
+
+/// The queries that share a row of the bias.
+fn sharing(call: &Reference, row: Row, shape: [usize; 3]) -> impl Iterator<Item = Row> {
+    let own = bias_shape(call).unwrap_or_default();
+    let span = [0, 1, 2].map(|axis| if own[axis] == 1 { shape[axis] } else { 1 });
+    let rows = (0..span.iter().product()).map(move |n| Row::nth(n, span));
+    rows.map(move |Row { batch, head, query }| Row {
+        batch: row.batch + batch,
+        head: row.head + head,
+        query: row.query + query,
+    })
 }
 
 fn of_head(head: usize, [batch, _, queries]: [usize; 3]) -> impl Iterator<Item = Row> {

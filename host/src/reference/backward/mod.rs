@@ -57,7 +57,7 @@ impl<'a> Upstream<'a> {
 /// One result of a backward pass.
 ///
 /// In a [`Row`] of `Dk` or `Dv`, the head is a KV head and the query is a key. `Dsinks` has a row of one element for
-/// each head.
+/// each head. A row of `Dbias` is one of the bias, and a relative bias has one for each of its heads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 #[non_exhaustive]
@@ -66,6 +66,7 @@ pub enum Gradient {
     Dk,
     Dv,
     Dsinks,
+    Dbias,
 }
 
 /// The right answer for one row of a gradient.
@@ -86,13 +87,14 @@ pub struct GradientRow {
 pub struct ExpectedGradients {
     sizes: Sizes,
     /// By [`Gradient`].
-    rows: [Vec<GradientRow>; 4],
+    rows: [Vec<GradientRow>; 5],
+    bias_shape: Vec<usize>,
     /// The relative error that trusted LSEs may give the probabilities.
     doubt: f64,
 }
 
 impl ExpectedGradients {
-    /// Those of `Dsinks` are empty if the call has no sinks.
+    /// Those of `Dsinks` are empty if the call has no sinks, and those of `Dbias` if it has no bias or is packed.
     pub fn rows(&self, gradient: Gradient) -> &[GradientRow] {
         &self.rows[gradient as usize]
     }
@@ -101,7 +103,8 @@ impl ExpectedGradients {
     #[must_use]
     pub fn subset(&self, keep: impl Fn(Gradient, &GradientRow) -> bool) -> Self {
         let kept = |gradient| self.rows(gradient).iter().filter(|row| keep(gradient, row)).cloned().collect();
-        Self { rows: [Gradient::Dq, Gradient::Dk, Gradient::Dv, Gradient::Dsinks].map(kept), ..*self }
+        let rows = [Gradient::Dq, Gradient::Dk, Gradient::Dv, Gradient::Dsinks, Gradient::Dbias].map(kept);
+        Self { rows, bias_shape: self.bias_shape.clone(), ..*self }
     }
 }
 
@@ -109,7 +112,7 @@ impl Reference<'_> {
     /// Computes the gradients of a call without a cache, on all cores.
     ///
     /// [`Reference::sample`] applies to each gradient. With [`Reference::rows`], dK and dV get the keys that those
-    /// queries line up with, and the sinks their heads.
+    /// queries line up with, the sinks their heads, and the bias their rows.
     pub fn backward(&self, upstream: Upstream) -> Result<ExpectedGradients> {
         require!(self.inputs.optional.cache.is_none(), "a cache", "given to a backward pass", "dense or packed keys");
         let lists = self.lists()?;
@@ -130,7 +133,24 @@ impl Reference<'_> {
             (keys, self.selection.rows([1, sizes.heads, 1])?)
         };
         sinks.retain(|_| self.inputs.optional.sinks.is_some());
-        compute::gradients(self, &upstream, &lists, [&queries, &keys, &sinks])
+        let biases = self.bias_rows(&sizes, &queries)?;
+        compute::gradients(self, &upstream, &lists, [&queries, &keys, &sinks, &biases])
+    }
+
+    /// Those of the bias's gradient. A row costs as much as all the queries that share it, so a sample has fewer.
+    fn bias_rows(&self, sizes: &Sizes, queries: &[Row]) -> Result<Vec<Row>> {
+        let Some([batch, heads, rows, (1..)]) = compute::bias_shape(self).filter(|_| !sizes.packed) else {
+            return Ok(Vec::new());
+        };
+        let sharers = sizes.rows().iter().product::<usize>() / (batch * heads * rows).max(1);
+        let own = |row: &Row| Row { batch: row.batch % batch, head: row.head % heads, query: row.query % rows };
+        match self.selection {
+            Selection::All => Selection::All.rows([batch, heads, rows]),
+            Selection::Sample { count, seed } => {
+                Selection::Sample { count: count.div_ceil(sharers.max(1)), seed }.rows([batch, heads, rows])
+            }
+            Selection::Chosen(_) => Ok(distinct(queries.iter().map(own))),
+        }
     }
 }
 

@@ -8,9 +8,10 @@ use super::dq_share::DqShare;
 use super::layout::{Layout, Stationary, Streamed};
 use super::order::Direction;
 use crate::arch;
+use crate::backward::block::{Block, Listed};
 use crate::backward::dq_sums::Chunk;
 use crate::backward::gradients::Gradients;
-use crate::backward::step::{Block, Fragment, LeftOperand, Scores, has_extreme_rows};
+use crate::backward::step::{Fragment, LeftOperand, Scores, has_extreme_rows};
 use crate::backward::{Config, Params};
 use crate::schedule::queue::Receiver;
 use crate::tile::{Consumer, Extent, InFlight, N, Product, Shared, Warpgroup};
@@ -54,7 +55,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         while self.jobs.has_job(0) {
             let rows = SharedRows { address: self.jobs.tile_address(), first: arch::opaque(self.first_row) };
             let mut fragment =
-                Fragment::<C>::new(self.params, rows, has_extreme_rows, arch::shared_base() + Layout::<C>::NOTES);
+                Fragment::<C>::new(self.params, rows, has_extreme_rows, arch::shared_base() + Layout::<C>::FRAGMENTS);
             let gradients = self.stream(&mut fragment);
             gradients.store(self.params, &fragment, self.params.heads * self.jobs.job().blocks.count());
             self.jobs.advance();
@@ -69,14 +70,17 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         let direction = Direction::of::<C>(self.params, &self.jobs.job());
         let (mut head, mut block, mut gradients) = (0, blocks.first(), Gradients::<C>::zero());
 
+        let listed = Listed::read::<C>(self.params, blocks, (head, block));
+        fragment.request_bias(listed.entry, head);
         let (stationary, stage) = (self.stationary.wait(), self.streamed.wait());
         let products = group
             .ping_pong(|| (start_first_product::<C>(stationary, stage), start_second_product::<C>(stationary, stage)));
         let mut added = 0;
-        let first = Block::new::<C>(direction.block::<C>(block), head, Layout::<C>::block_stats(stage));
+        let first = Block::new::<C>(direction.block::<C>(block), head, Layout::<C>::block_stats(stage), listed);
         let mut operands = self.left_operands(fragment, &mut gradients, products, (first, added), is_last(head, block));
         while !is_last(head, block) {
             (head, block) = blocks.after_in_heads((head, block), heads);
+            let listed = Listed::read::<C>(self.params, blocks, (head, block));
             // After a share's stores, even a wait that is over at once would leave the tensor cores idle.
             let early = C::PASS.adds_dq().then(|| self.streamed.wait_ahead(1));
             let (next, products);
@@ -93,7 +97,8 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                         Some(chunk) => start_first_product_in::<C>(&chunk, self.params.zero, stationary, stage),
                         None => start_first_product::<C>(stationary, stage),
                     };
-                    let next = Block::new::<C>(direction.block::<C>(block), head, Layout::<C>::block_stats(stage));
+                    let next =
+                        Block::new::<C>(direction.block::<C>(block), head, Layout::<C>::block_stats(stage), listed);
                     // Only now are there registers for the second.
                     let sum = sum.wait::<1>();
                     self.streamed.release_by_lane();
@@ -132,6 +137,11 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         (block, step): (Block, u32),
         is_last: bool,
     ) -> [LeftOperand<C>; 2] {
+        let block = fragment.visit(block);
+        if fragment.is_biased() {
+            arch::cp_async_wait::<0>();
+            arch::sync_warp();
+        }
         let dots = if dp.is_some() { dots.wait::<1>() } else { dots.wait::<0>() };
         let dp = || {
             let dp = dp.map_or(Scores::<C>::zero(), |dp| dp.wait::<0>());

@@ -3,7 +3,7 @@
 use super::GROUPS;
 use super::reduce::REDUCERS;
 use crate::arch;
-use crate::backward::{Config, dq_sums, side::Side, stats::BlockStats};
+use crate::backward::{Config, bias_bytes, dq_sums, side::Side, stats::BlockStats};
 use crate::schedule::queue;
 use crate::tile::{Extent, FixupBarrier, N, Pipeline, Shared, Warpgroup};
 use core::marker::PhantomData;
@@ -29,8 +29,9 @@ impl<C: Config> Layout<C> {
     const DS: u32 = Self::STATIONARY + GROUPS * C::PASS.stationary_stages * Self::STATIONARY_STAGE;
     const SHARES: u32 = Self::DS + Self::ADDS_DQ * Self::DS_SQUARES * Square::<C>::BYTES;
     const STATS: u32 = Self::SHARES + Self::ADDS_DQ * GROUPS * dq_sums::CHUNK_BYTES;
-    pub const NOTES: u32 = Self::STATS + Self::ADDS_DQ * C::PASS.stages * BlockStats::least_bytes::<C::Block>();
-    const JOBS: u32 = Self::NOTES + C::PASS.note_bytes();
+    /// The stages for the bias, and then the notes.
+    pub const FRAGMENTS: u32 = Self::STATS + Self::ADDS_DQ * C::PASS.stages * BlockStats::least_bytes::<C::Block>();
+    const JOBS: u32 = Self::FRAGMENTS + bias_bytes::<C>() + C::PASS.note_bytes();
     const STREAMED_BARRIERS: u32 = Self::JOBS + queue::SLOTS * queue::SLOT_BYTES;
     const STATIONARY_BARRIERS: u32 = Self::STREAMED_BARRIERS + Pipeline::barrier_bytes(C::PASS.stages);
     const JOB_BARRIERS: u32 = Self::STATIONARY_BARRIERS + GROUPS * Pipeline::barrier_bytes(C::PASS.stationary_stages);

@@ -5,6 +5,7 @@ use super::GROUPS;
 use super::layout::{Layout, Stationary, Streamed};
 use super::order::Direction;
 use crate::arch;
+use crate::backward::block::block_at;
 use crate::backward::stats::{self, BlockStats, Field, RowStats};
 use crate::backward::step::has_extreme_rows;
 use crate::backward::{Config, Params};
@@ -45,7 +46,7 @@ pub unsafe fn streamed<C: Config>(params: &Params, address: u64) {
             for head in 0..params.heads {
                 // Otherwise what follows from the block would hold registers through its heads.
                 let downward = arch::opaque(block);
-                let block = direction.block::<C>(downward);
+                let block = block_at::<C>(params, direction.block::<C>(downward));
                 let (stage, rows) = (stages.acquire(), length - block * C::Block::N as u32);
                 job.request_next_in_heads(downward, head, params.heads);
                 let (to, side) = (stage.address, Streamed::<C>::at(stage.address));
@@ -88,8 +89,8 @@ pub unsafe fn stats<C: Config>(params: &Params) {
         let (direction, mut step) = (Direction::of::<C>(params, &job), (0, job.blocks.first()));
         while step.1 as i32 >= job.blocks.last() as i32 {
             let (stage, tile) = (stages.acquire(), WorkTile::load(tile_address).0);
-            let (head, first) =
-                (tile.kv_head * params.heads + step.0, direction.block::<C>(step.1) * C::Block::N as u32);
+            let block = block_at::<C>(params, direction.block::<C>(step.1));
+            let (head, first) = (tile.kv_head * params.heads + step.0, block * C::Block::N as u32);
             let stats = BlockStats(arch::opaque(Layout::<C>::block_stats(stage.address).0));
             let token = first + BlockStats::query_at(lane());
             let address = RowStats::of_streamed(&params.stats, &tile, head, token);
@@ -128,6 +129,7 @@ pub unsafe fn stationary<C: Config>(params: &Params, address: u64) {
     while jobs.has_job(0) {
         let job = jobs.job();
         let (tile, first) = (job.tile, Direction::of::<C>(params, &job).block::<C>(job.blocks.first()));
+        let first = block_at::<C>(params, first);
         let corner = |group: u32| [tile.head, tile.sequence.first_query + tile.token + 64 * group, tile.sequence.batch];
         if !C::PASS.is_over_keys() {
             arch::prefetch(tile.query_address(&params.stats, tile.query(4 * lane())));

@@ -55,8 +55,8 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
             0 => load::streamed::<C>(params, address),
             1 => load::stationary::<C>(params, address),
             2 => load::stats::<C>(params),
-            _ => queue::run_scheduler(scheduler, &params.schedule, Layout::<C>::jobs(), |tile| {
-                split::job(params, C::PASS.is_over_keys(), C::Block::N as u32, tile)
+            _ => queue::run_scheduler(scheduler, (&params.schedule, C::IS_CUSTOM), Layout::<C>::jobs(), |tile| {
+                split::job::<C>(params, tile)
             }),
         }
     } else if C::PASS.adds_dq() && warp >= 4 + C::PASS.warps {

@@ -7,10 +7,10 @@
 mod non_finite;
 mod products;
 
-use super::{Wide, epilogue::store_lse, output_scale, pack, with_dropout};
+use super::{Wide, epilogue::store_lse, is_biased, mask, output_scale, pack, with_dropout};
 use crate::arch;
 use crate::config::{Config, MaxPolicy};
-use crate::mask::Mask;
+use crate::mask::{Mask, Visit};
 use crate::params::Forward;
 use crate::softmax::{OnlineSoftmax, RowResult};
 use crate::tile::{Extent, any, column};
@@ -58,7 +58,7 @@ pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, sus
         return;
     }
     arch::sync_warp();
-    let (mask, rows) = (Mask::new(&params.window, shared_rows), &shared_rows.load());
+    let (mask, rows) = (mask::<C>(params, shared_rows), &shared_rows.load());
     let mut columns = [0, params.value_dim - 1];
     if !matches!(C::VARIANT.max, MaxPolicy::Group) {
         columns = non_finite::columns_of_output::<C>(params, rows, wanted);
@@ -67,32 +67,41 @@ pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, sus
     arch::atomic_add(params.redone, wanted[0] as u32 + wanted[1] as u32, (params.redone != 0) & (column() == 0));
     let mut first_column = columns[0] / Columns::N as u32 * Columns::N as u32;
     while any((first_column <= columns[1]) & (wanted[0] | wanted[1])) {
-        let (output, results) = attend::<C>(params, rows, &mask, first_column);
-        store::<C>(params, rows, (&output, results), first_column, wanted);
+        let (output, results) = attend::<C>(params, &mask, first_column);
+        store::<C>(params, &shared_rows.load(), (&output, results), first_column, wanted);
         first_column += Columns::N as u32;
     }
 }
 
 /// The output in some columns, before it is normalised.
 #[inline]
-unsafe fn attend<C: Config>(params: &Forward, rows: &Rows, mask: &Mask, first_column: u32) -> (Output, [RowResult; 2]) {
+unsafe fn attend<C: Config>(params: &Forward, mask: &Mask, first_column: u32) -> (Output, [RowResult; 2]) {
     let (mut output, mut softmax) = (Output::zero(), OnlineSoftmax::new());
-    let score_mod = &params.score_mod_of::<C::Element>(&rows.tile);
-    let lane = mask.rows.opaque_lane();
+    let score_mod = &params.score_mod_of::<C::Element>(&mask.rows.load().tile);
     let mut block = mask.union.first as u32 / Keys::N as u32;
     while (block * Keys::N as u32) as i32 <= mask.union.last {
-        let start = block * Keys::N as u32;
-        let mut scores = products::dot_products::<C>(params, rows, lane, start);
-        score_mod.apply::<_, true>(&mut scores, mask.rows, start);
-        mask.apply(&mut scores, start, f32::NEG_INFINITY);
-        let (p, factors) = softmax.update::<Wide<C>, _>(scores, score_mod);
-        let p = (with_dropout::<C, _, _>(params, mask.rows, block, p), factors);
-        let values = LoadedValues::load::<C::Element>(params, rows, lane, start, first_column);
-        mask.add_product(&mut output, p, &values, start, (true, 0));
+        let visit @ Visit { start, .. } = mask.visit_from::<Keys>(block * Keys::N as u32, true);
+        if !(C::IS_CUSTOM && visit.is_hidden::<Keys>()) {
+            // Addresses that were worked out once would hold registers throughout, which some kernels lack.
+            arch::sync_warp();
+            let (rows, lane, mask) = (&mask.rows.load(), mask.rows.opaque_lane(), &mask.reloaded());
+            let mut scores = products::dot_products::<C>(params, rows, lane, start);
+            score_mod.apply::<_, true>(&mut scores, mask.rows, start);
+            if is_biased::<C>(params) {
+                params.bias.add::<Wide<C>, _>(&mut scores, rows, None, start);
+            }
+            mask.apply(&mut scores, visit, f32::NEG_INFINITY);
+            let (p, factors) = softmax.update::<Wide<C>, _>(scores, score_mod);
+            let p = (with_dropout::<C, _, _>(params, mask.rows, start, p), factors);
+            let values = LoadedValues::load::<C::Element>(params, rows, lane, start, first_column);
+            mask.add_product(&mut output, p, &values, visit, (true, 0));
+        }
         block += 1;
     }
-    let (stats, is_masked) = (softmax.maxes_and_sums(), params.window.fully_masked_rows(rows));
-    let mut results = [0, 1].map(|row| stats[row].result::<Wide<C>>(score_mod).unless_masked(is_masked[row]));
+    let rows = &mask.rows.load();
+    let (stats, is_outside) = (softmax.maxes_and_sums(), params.window.fully_masked_rows(rows));
+    let is_masked = |row: usize| is_outside[row] | C::IS_CUSTOM & (stats[row].sum == 0.0);
+    let mut results = [0, 1].map(|row| stats[row].result::<Wide<C>>(score_mod).unless_masked(is_masked(row)));
     RowResult::add_sinks(&mut results, score_mod, rows);
     (output, results)
 }

@@ -48,7 +48,8 @@ pub unsafe fn unexplained_rows<E: Storage>(
     wanted: [bool; 2],
 ) -> [bool; 2] {
     let (tile, keys, exists) = (&rows.tile, params.window.key_ranges(rows), first_column < params.value_dim);
-    let (mut wanted, mut start) = (wanted.map(|wanted| wanted & exists), mask.union.first);
+    let first = if mask.custom.is_some() { mask.union.first / 32 * 32 } else { mask.union.first };
+    let (mut wanted, mut start) = (wanted.map(|wanted| wanted & exists), first);
     while any((start <= mask.union.last) & (wanted[0] | wanted[1])) {
         let values: [_; LOADS as usize] = core::array::from_fn(|i| {
             let key = start as u32 + 32 * i as u32 + lane();
@@ -58,7 +59,13 @@ pub unsafe fn unexplained_rows<E: Storage>(
         for pairs in values {
             let hits = arch::ballot(pairs.into_iter().fold(0, |all, pair| all | E::Wide::non_finite_halves(pair)) != 0);
             let from = |key: i32| (u64::from(hits) >> (key - start).clamp(0, 32)).count_ones();
-            wanted = [0, 1].map(|row| wanted[row] & (from(keys[row].first) <= from(keys[row].last + 1)));
+            wanted = match mask.custom {
+                Some(custom) => {
+                    let seen = |row: usize| custom.keys_seen(&tile.sequence, rows.mine()[row], start as u32);
+                    [0, 1].map(|row| wanted[row] & (hits == 0 || seen(row) & hits == 0))
+                }
+                None => [0, 1].map(|row| wanted[row] & (from(keys[row].first) <= from(keys[row].last + 1))),
+            };
             start += 32;
         }
     }

@@ -4,12 +4,14 @@
 //! softmax of the first runs while the second does, and then during the other warpgroups' turns. The same pairing
 //! carries across tiles, so one tile is stored while the next one's scores are computed.
 
+use super::bias;
 use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use crate::arch;
 use crate::config::{Config, RowSum};
 use crate::forward::fallback::{Suspects, fallback};
+use crate::forward::{entry_at, mask, visit};
 use crate::forward::{epilogue::epilogue, output_rows, to_scores, with_dropout};
-use crate::mask::{KeyBlocks, Mask};
+use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
 use crate::score::ScoreMod;
@@ -42,11 +44,11 @@ struct Progress<C: Config> {
 struct Task<'a, C: Config> {
     q: &'a Queries<C>,
     blocks: KeyBlocks,
-    mask: Mask,
+    mask: Mask<'a>,
     score_mod: ScoreMod,
 }
 
-impl<C: Config> Task<'_, C> {
+impl<'a, C: Config> Task<'a, C> {
     /// Such a variant loads what it seldom needs from shared memory again.
     const IS_SHORT_OF_REGISTERS: bool = Softmax::<C>::EARLY_FRAGMENTS == 0;
     /// Whether the queries' stage is released after the main loop, which saves a register in it. The next tile's
@@ -55,7 +57,7 @@ impl<C: Config> Task<'_, C> {
         Self::IS_SHORT_OF_REGISTERS && !C::VARIANT.holds_queries && C::VARIANT.query_stages > 1;
 
     #[inline]
-    unsafe fn mask(&self) -> Mask {
+    unsafe fn mask(&self) -> Mask<'a> {
         if Self::IS_SHORT_OF_REGISTERS { self.mask.reloaded() } else { self.mask }
     }
 
@@ -65,7 +67,8 @@ impl<C: Config> Task<'_, C> {
         let partial = mask.next_partial::<C::Keys>(self.blocks.after(block.max(1)));
         // In 16 bits a flush is so rare that it need not be looked for in other blocks.
         let flush = if !C::IS_FP8 || softmax.can_fall() { SecondLevel::<C>::next_due(block) } else { -1 };
-        if self.score_mod.is_active() | softmax.has_base() { block as i32 } else { partial.max(flush) }
+        // With a bias, every block applies the score mod.
+        if !C::HAS_BIAS & self.score_mod.is_active() | softmax.has_base() { block as i32 } else { partial.max(flush) }
     }
 }
 
@@ -105,6 +108,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     /// registers that the fallback takes.
     #[inline]
     unsafe fn attend_tiles(&mut self) -> Suspects {
+        bias::request_first::<C>(self.params, self.rows());
         let mut q = self.queries(self.q.wait());
         let mut scores = self.start_scores(&q, self.k.wait()).wait::<0>();
         loop {
@@ -115,6 +119,10 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             q = self.queries(self.q.wait_if(more));
             let k = self.k.wait_if(more);
             let (output, next) = self.group.ping_pong(|| (self.start_values(output, &p), self.start_scores(&q, k)));
+            if more {
+                let rows = SharedRows { address: self.jobs.next_tile_address(), first: self.first_row };
+                bias::request_first::<C>(self.params, rows);
+            }
             let mut output = output.wait::<1>();
             self.v.release();
             if has_flushed {
@@ -126,6 +134,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             let stop = self.group.any(suspects.exist() | !more);
             scores = next.wait::<0>();
             if stop {
+                bias::wait::<C>(self.params);
                 return suspects;
             }
             self.jobs.advance();
@@ -137,7 +146,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     #[inline]
     unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> (Progress<C>, bool) {
         let Job { tile, blocks } = self.jobs.job();
-        let mask = Mask::new(&self.params.window, self.rows());
+        let mask = mask::<C>(self.params, self.rows());
         let task = &Task { q, blocks, mask, score_mod: self.params.score_mod_of::<C::Element>(&tile) };
         let (mut softmax, mut block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
 
@@ -145,17 +154,20 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         if !Task::<C>::RELEASES_Q_LATE {
             self.q.release_if(C::VARIANT.holds_queries || blocks.is_last(block));
         }
-        to_scores::<C>(&mut scores, block, &mask, &task.score_mod);
+        let entries = self.entries(blocks, block);
+        let visit = visit::<C>(&mask, entries[0]);
+        bias::add::<C>(self.params, mask.rows, &mut scores, visit, (!blocks.is_last(block)).then_some(entries[1]));
+        to_scores::<C>(&mut scores, visit, &mask, &task.score_mod);
         softmax.start(&mut scores, mask.exists);
         let p = softmax.probabilities(scores);
-        let has_few_keys = tile.sequence.keys <= block * C::Keys::N as u32 + FEW_KEYS;
+        let has_few_keys = tile.sequence.keys <= visit.start + FEW_KEYS;
         let speculation = Speculation::until(if has_few_keys {
             block as i32
         } else {
             task.next_required_check(&softmax, &mask, block)
         });
 
-        let p = with_dropout::<C, _, _>(self.params, mask.rows, block, softmax.accept(p));
+        let p = with_dropout::<C, _, _>(self.params, mask.rows, visit.start, softmax.accept(p));
         let mut progress = Progress { p, softmax, speculation, output: Output::zero() };
         while !blocks.is_last(block) {
             // Otherwise LLVM keeps several counters, each with a bound of its own.
@@ -174,26 +186,36 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     unsafe fn step(&mut self, task: &Task<C>, progress: Progress<C>, block: u32) -> Progress<C> {
         let (Progress { mut softmax, mut speculation, p, output }, Task { q, blocks, mask, score_mod }) =
             (progress, task);
+        let entries = self.entries(*blocks, block);
         let k = self.k.wait();
         let (scores, output) = self.group.ping_pong(|| (self.start_scores(q, k), self.start_values(output, &p)));
 
+        let visit = visit::<C>(mask, entries[0]);
         let mut scores = scores.wait::<1>();
         self.k.release();
         if !C::VARIANT.holds_queries && !Task::<C>::RELEASES_Q_LATE {
             self.q.release_if(blocks.is_last(block));
         }
-        let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block);
+        let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block) | visit.is_partial();
         let may_fall = C::IS_FP8 && SecondLevel::<C>::is_due(block);
         let mut rescale = Rescale::NONE;
-        let start_softmax = || {
-            if is_checked {
-                cold_path();
-                to_scores::<C>(&mut scores, block, &task.mask(), score_mod);
-                rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
-            }
-            softmax.start_probabilities(scores)
-        };
-        let (started, mut output) = finish_values(output, &mut self.v, self.params.zero, start_softmax);
+        let next = (!blocks.is_last(block)).then_some(entries[1]);
+        let (params, rows) = (self.params, mask.rows);
+        let (started, mut output) = finish_values(
+            output,
+            &mut self.v,
+            params.zero,
+            #[inline(always)]
+            || {
+                bias::add::<C>(params, rows, &mut scores, visit, next);
+                if is_checked {
+                    cold_path();
+                    to_scores::<C>(&mut scores, visit, &task.mask(), score_mod);
+                    rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
+                }
+                softmax.start_probabilities(scores)
+            },
+        );
 
         let mut p = softmax.finish_probabilities(started);
         if !Softmax::<C>::SPECULATES || arch::vote_any(is_checked | may_fall | Speculation::fails(&p)) {
@@ -208,15 +230,22 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             self.flush_if_due(&mut output, &mut softmax, block);
             if Softmax::<C>::SPECULATES {
                 let mask = &task.mask();
+                let visit = if C::IS_CUSTOM { visit } else { Visit::at(block * C::Keys::N as u32) };
                 // A move at a mask's edge or at a flush says nothing of the blocks to come.
-                let has_risen = rescale.is_needed()
-                    & !SecondLevel::<C>::is_due(block)
-                    & !mask.is_partial::<C::Keys>(block * C::Keys::N as u32);
+                let has_risen =
+                    rescale.is_needed() & !SecondLevel::<C>::is_due(block) & !mask.is_partial::<C::Keys>(visit);
                 speculation.plan::<C>(block, has_risen, task.next_required_check(&softmax, mask, block));
             }
         }
-        let p = with_dropout::<C, _, _>(self.params, mask.rows, block, softmax.accept(p));
+        let p = with_dropout::<C, _, _>(self.params, mask.rows, visit.start, softmax.accept(p));
         Progress { p, softmax, speculation, output }
+    }
+
+    /// The entries of a block and of the one after it, or the same again.
+    #[inline]
+    unsafe fn entries(&self, blocks: KeyBlocks, block: u32) -> [Entry; 2] {
+        let next = || entry_at::<C>(self.params, if blocks.is_last(block) { block } else { blocks.after(block) });
+        [entry_at::<C>(self.params, block), if C::HAS_BIAS { next() } else { Entry::NOTHING }]
     }
 
     /// Flushes the output to the second level if a block starts an interval.

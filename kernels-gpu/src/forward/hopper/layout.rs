@@ -3,6 +3,7 @@
 use super::threads;
 use crate::arch;
 use crate::config::{Config, RowSum};
+use crate::forward::{BiasTile, bias_bytes};
 use crate::schedule::queue;
 use crate::softmax::SecondLevel;
 use crate::tile::{Extent, FixupBarrier, N, Pipeline, Shared, Warpgroup};
@@ -19,7 +20,8 @@ type OnesPanel<C> = Shared<<C as Config>::Element, <C as Config>::Keys, N<64>>;
 /// The ones for a product of their own, or after each panel of transposed values.
 type OnesTile<C> = Shared<<C as Config>::Element, N<8>, N<64>>;
 
-/// The pipelines of a CTA: keys, values, each warpgroup's queries, and the tiles to work on. Also the [`SecondLevel`].
+/// The pipelines of a CTA: keys, values, each warpgroup's queries, and the tiles to work on. Also the bias and the
+/// [`SecondLevel`].
 pub struct Layout<C> {
     base: u32,
     config: PhantomData<C>,
@@ -40,7 +42,8 @@ impl<C: Config> Layout<C> {
     const VALUES: u32 = Self::STAGES * KeyTile::<C>::BYTES;
     const QUERIES: u32 = Self::VALUES + Self::STAGES * Self::VALUE_STAGE;
     const ONES: u32 = Self::QUERIES + C::VARIANT.groups() * Self::QUERY_STAGES * QueryTile::<C>::BYTES;
-    const SECOND_LEVEL: u32 = Self::ONES + Self::HAS_ONES_TILE as u32 * OnesTile::<C>::BYTES;
+    const BIAS: u32 = Self::ONES + Self::HAS_ONES_TILE as u32 * OnesTile::<C>::BYTES;
+    const SECOND_LEVEL: u32 = Self::BIAS + bias_bytes::<C>();
     const JOBS: u32 = Self::SECOND_LEVEL + SecondLevel::<C>::BYTES;
     const KEY_BARRIERS: u32 = Self::JOBS + queue::SLOTS * queue::SLOT_BYTES;
     const VALUE_BARRIERS: u32 = Self::KEY_BARRIERS + Pipeline::barrier_bytes(Self::STAGES);
@@ -97,6 +100,12 @@ impl<C: Config> Layout<C> {
     #[inline]
     pub fn transposed(stage: u32) -> TransposedTile<C> {
         Shared::with_spare_rows(stage, 8 * Self::IS_WIDENED as u32)
+    }
+
+    /// The stage for the bias of the warp whose rows start at `first_row`.
+    #[inline]
+    pub fn bias(first_row: u32) -> BiasTile<C> {
+        BiasTile::<C>::of(arch::shared_base() + Self::BIAS, first_row)
     }
 
     /// A consumer thread's part of the second level.

@@ -5,6 +5,7 @@ use super::boxes::Boxes;
 use super::layout::{KeyTile, Layout, QueryTile, TransposedTile, ValueTile};
 use crate::arch;
 use crate::config::Config;
+use crate::forward::block_at;
 use crate::params::{Forward, Maps};
 use crate::schedule::queue::{Job, Receiver};
 use crate::tile::{Extent, Producer, any, uniform};
@@ -18,7 +19,7 @@ pub unsafe fn keys<C: Config>(params: &Forward, address: u64, layout: &Layout<C>
     while jobs.has_job(0) {
         let job = jobs.job();
         for block in job.blocks.iter() {
-            let boxes = Boxes::of::<C::Keys>(params, &job.tile, block);
+            let boxes = Boxes::of::<C::Keys>(params, &job.tile, block_at::<C>(params, block));
             let stage = stages.acquire();
             job.request_next_at(block);
             boxes.copy(address + offset_of!(Maps, k) as u64, stage, KeyTile::<C>::at);
@@ -38,6 +39,7 @@ pub unsafe fn values<C: Config>(params: &Forward, address: u64, layout: &Layout<
         // Past the tensor's own end, TMA writes zeros.
         let is_followed = any((first_key + keys != params.schedule.seqlen_k) | (keys == 0));
         for block in blocks.iter() {
+            let block = block_at::<C>(params, block);
             let boxes = Boxes::of::<C::Keys>(params, &tile, block);
             let (stage, rows) = (stages.acquire(), keys - block * C::Keys::N as u32);
             let copy = |stage| boxes.copy(map, stage, ValueTile::<C>::at);
@@ -100,7 +102,7 @@ pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout
                     arch::tma_prefetch(map, corner(i / QueryTile::<C>::PANELS, i % QueryTile::<C>::PANELS));
                 }
             }
-            let boxes = Boxes::of::<C::Keys>(params, &tile, blocks.first());
+            let boxes = Boxes::of::<C::Keys>(params, &tile, block_at::<C>(params, blocks.first()));
             boxes.prefetch::<C::Element, C::Keys, C::HeadDim>(address + offset_of!(Maps, k) as u64);
             let values = address + offset_of!(Maps, v) as u64;
             if !C::IS_FP8 {

@@ -3,6 +3,7 @@
 //! The first warpgroup loads, with one warp each for K, V and Q, and one for the tile scheduler. Each other warpgroup
 //! is a consumer of 64 queries.
 
+mod bias;
 mod boxes;
 mod consumer;
 mod layout;
@@ -53,9 +54,8 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
             2 => load::queries(params, address, &layout),
-            _ => queue::run_scheduler(TileScheduler::new(), &params.schedule, layout.jobs(), |tile| {
-                let blocks = params.window.blocks(&tile, params.schedule.tile_tokens, C::VARIANT.keys as u32);
-                Some((queue::Job { tile, blocks }, 0))
+            _ => queue::run_scheduler(TileScheduler::new(), (&params.schedule, C::IS_CUSTOM), layout.jobs(), |tile| {
+                Some((queue::Job { tile, blocks: super::key_blocks::<C>(params, &tile) }, 0))
             }),
         }
     } else {

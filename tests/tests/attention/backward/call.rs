@@ -4,6 +4,7 @@ use super::judge::judge;
 use crate::{
     case::{Case, Values, rounded},
     check::{Bits, Call, Launch, bytes, each, trace},
+    extras::{Contents, Order, Stored},
     placed::Placed,
 };
 use anyhow::{Context, Result, ensure};
@@ -48,6 +49,7 @@ pub struct Training<T> {
     pub dlse: (Placed<f32>, Vec<f32>),
     gradients: [Placed<T>; 3],
     dsinks: Placed<f32>,
+    dbias: Option<Stored>,
     workspace: Placed<f32>,
 }
 
@@ -56,8 +58,13 @@ impl<T: Element> Training<T> {
     pub fn new(device: &Device, config: Config, case: &Case) -> Result<Self> {
         let place = |index: usize| Placed::new(device, case.shapes()[index], case.gradient_layouts[index]);
         let rows = case.batch * case.heads * case.seqlen_q;
+        let call = Call::new(device, config, &Case { lse: true, ..*case })?;
+        let is_learned = case.offsets.is_none() && case.masks.bias.is_some_and(|bias| bias.is_learned);
+        let like = |bias: &Stored| Stored::new(device, Contents { order: Order::RowMajor, ..bias.contents.clone() });
+        let dbias = call.extras.0.any_bias().filter(|_| is_learned).map(|(_, bias)| like(bias)).transpose()?;
         let mut training = Self {
-            call: Call::new(device, config, &Case { lse: true, ..*case })?,
+            call,
+            dbias,
             dout: (place(3)?, Vec::new()),
             dlse: (Placed::flat(device, if case.dlse { rows } else { 0 })?, Vec::new()),
             gradients: [place(0)?, place(1)?, place(2)?],
@@ -98,6 +105,7 @@ impl<T: Element> Training<T> {
         }
         self.gradients.iter_mut().try_for_each(Placed::clear)?;
         self.dsinks.clear()?;
+        self.dbias.iter_mut().try_for_each(|dbias| dbias.fill(&vec![0xff; dbias.contents.bytes.len()]))?;
         Ok(self.call.device.synchronize()?)
     }
 
@@ -117,7 +125,13 @@ impl<T: Element> Training<T> {
         let dlse = View::contiguous(self.dlse.0.view.address(), DType::F32, case.axes(&[batch, heads, seqlen_q]))?;
         let dsinks = View::contiguous(self.dsinks.view.address(), DType::F32, &[heads])?;
         let call = Backward::new(self.call.forward()?, case.seen(self.dout.0.view)?, dq?, dk?, dv?);
-        Ok(call.dlse(case.dlse.then_some(dlse)).dsinks(case.sinks.map(|_| dsinks)))
+        let dbias = self.dbias.as_ref().map(Stored::view).transpose()?;
+        Ok(call.dlse(case.dlse.then_some(dlse)).dsinks(case.sinks.map(|_| dsinks)).dbias(dbias))
+    }
+
+    /// The gradient of the bias, if the case asks for it.
+    pub fn dbias(&self) -> Result<Option<Contents>> {
+        self.dbias.as_ref().map(Stored::load).transpose().context("dbias")
     }
 
     /// Runs on the device's stream, and returns the gradients if nothing else was written.
@@ -159,7 +173,8 @@ impl<T: Element> Launch for Training<T> {
         let (gradients, outputs) = (self.gradients()?, self.call.outputs()?);
         self.call.judge(&outputs).context("forward")?;
         judge(self, &outputs, &gradients)?;
-        Ok(gradients.0.iter().flat_map(|values| bytes(values)).chain(bytes(&gradients.1)).copied().collect())
+        let own = gradients.0.iter().flat_map(|values| bytes(values)).chain(bytes(&gradients.1)).copied();
+        Ok(own.chain(self.dbias()?.into_iter().flat_map(|dbias| dbias.bytes)).collect())
     }
 
     fn is_untouched(&self) -> Result<bool> {

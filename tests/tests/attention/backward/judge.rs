@@ -31,7 +31,9 @@ pub fn compare<T: Element>(
             (reference.sample(rows.max(FEWEST_ROWS), case.seed), upstream.trusting(array(out, 3)?, lse));
     }
     let dsinks = case.sinks.map(|_| &dsinks[..]);
-    Ok(reference.backward(upstream)?.compare(array(dq, 0)?, array(dk, 1)?, array(dv, 2)?, dsinks)?)
+    let (gradients, dbias) = ([array(dq, 0)?, array(dk, 1)?, array(dv, 2)?], training.dbias()?);
+    let dbias = dbias.as_ref().map(|dbias| dbias.array()).transpose()?;
+    Ok(reference.backward(upstream)?.compare_with_bias(gradients, dsinks, dbias)?)
 }
 
 pub fn judge<T: Element>(training: &Training<T>, outputs: &Outputs<T>, gradients: &Gradients<T>) -> Result<()> {

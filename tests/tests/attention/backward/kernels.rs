@@ -13,7 +13,9 @@ use ferroflash_tests::{Config, Suite};
 
 pub fn add(suite: &mut Suite, config: Config) {
     let family = if config.arch == Arch::Sm90 { Family::Sm90 } else { Family::Sm80 };
-    let of_family = || BACKWARD_KERNELS.iter().filter(move |backward| backward.kernel.family == family);
+    let of_family = || {
+        BACKWARD_KERNELS.iter().filter(move |other| other.kernel.family == family && !other.pass.masking.is_custom())
+    };
     // Each type and pair of dims has one pass over queries with options.
     for first in of_family().filter(|backward| backward.pass.outputs == Outputs::Dq && backward.pass.has_options) {
         let (head_dim, dtype) = (first.pass.dim, if first.format == Format::F16 { DType::F16 } else { DType::Bf16 });

@@ -17,8 +17,12 @@ mod sweeps;
 
 use ferroflash_tests::{Config, Suite};
 
+pub use call::{Training, check, check_all};
 pub use kernels::fit;
 pub use launching::add as add_launching;
+pub use methods::{by, check_by};
+pub use splits::split;
+pub use sweeps::any_training;
 
 /// The passes are the same for every softmax mode, so most tests follow an `auto` forward pass alone.
 pub fn add(suite: &mut Suite, config: Config) {

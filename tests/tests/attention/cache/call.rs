@@ -6,6 +6,7 @@ use crate::{
     check::{Bits, bytes, each, trace},
     extras::Extras,
     judge::{Outputs, judge, reference},
+    masks::Scores,
     placed::Placed,
 };
 use anyhow::{Context, Result, bail, ensure};
@@ -76,7 +77,11 @@ impl<T: Element, KV: Element> Call<T, KV> {
                 .collect::<Result<_>>()?,
             caches: [Placed::new(device, k_cache, of_k)?, Placed::new(device, v_cache, of_v)?],
             placed_lists: (0..lists.values.len()).map(place_list).collect::<Result<_>>()?,
-            extras: Extras::new(device, &Case { batch: case.lengths.len(), offsets: None, ..kind })?,
+            extras: Extras::with_masks(
+                device,
+                &Case { batch: case.lengths.len(), offsets: None, ..kind },
+                &Scores::new(&case.uncached(), case.spare.is_some()),
+            )?,
             out: Placed::new(device, out, of_out)?,
             lse: Placed::flat(device, if kind.lse { out[..3].iter().product() } else { 0 })?,
             workspace: Placed::flat(device, 0)?,

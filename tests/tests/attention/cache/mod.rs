@@ -10,6 +10,7 @@ mod contents;
 mod invariance;
 mod launching;
 mod lists;
+mod masks;
 mod reading;
 mod sweeps;
 
@@ -18,7 +19,7 @@ pub use launching::add as add_launching;
 use ferroflash_tests::{Config, Suite};
 
 pub fn add(suite: &mut Suite, config: Config) {
-    for add in [reading::add, appending::add, bad_lists::add, invariance::add, sweeps::add] {
+    for add in [reading::add, appending::add, bad_lists::add, invariance::add, masks::add, sweeps::add] {
         add(suite, config);
     }
 }

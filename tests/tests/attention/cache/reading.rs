@@ -4,6 +4,7 @@ use super::{
     call::{Call, check, check_all},
     case::{Cached, Store, heads},
 };
+use crate::masks::Masks;
 use crate::{
     case::{Case, Fp8, Layout},
     check::each,
@@ -57,6 +58,7 @@ pub fn h100(seed: u64) -> Device {
 fn runs(device: &Device, config: Config, decode: &DecodeKernel) -> Result<()> {
     let (fp8, keys) = ((decode.cached != decode.format).then_some(Fp8::KEYS), 4 * decode.keys + 17);
     let full = Case { dtype: lab::dtype(decode.format), fp8, head_dim: decode.dim, ..heads(2, 1) };
+    let full = if decode.masking.is_custom() { full.with(Masks::every_kind()) } else { full };
     let step = if fp8.is_some() { 16 } else { 8 };
     let narrow = Case { head_dim: decode.dim - step - 16, value_dim: Some(decode.dim / 2 - step), ..full };
     let cases = [

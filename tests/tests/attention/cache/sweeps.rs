@@ -32,7 +32,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     }
 }
 
-fn any_case(config: Config, longest: usize, is_e4m3: bool) -> impl Strategy<Value = Cached> {
+pub fn any_case(config: Config, longest: usize, is_e4m3: bool) -> impl Strategy<Value = Cached> {
     let groups = select(&[(1, 1), (2, 1), (2, 2), (3, 1), (4, 1), (4, 2), (7, 1), (14, 2), (16, 1), (80, 1)]);
     let kind = of_any_kind(groups.prop_map(|(query_heads, kv_heads)| heads(query_heads, kv_heads)), longest);
     let kind = if is_e4m3 { in_e4m3(kind, false).boxed() } else { kind.boxed() };

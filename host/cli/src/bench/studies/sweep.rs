@@ -93,7 +93,12 @@ pub fn kernels_for(cell: &Cell, families: &[Arch]) -> Vec<Kernel> {
     let suits = |kernel: &Kernel| {
         let dims = (kernel.variant().head_dim, kernel.variant().value_dim);
         let drops_alike = kernel.variant().drops == cell.shape.extras.dropout.is_some();
-        drops_alike && families.contains(&kernel.arch()) && kernel.dtype() == cell.shape.types.q && dims == cell.dims()
+        let has_no_mask = !kernel.variant().masking.is_custom();
+        drops_alike
+            && has_no_mask
+            && families.contains(&kernel.arch())
+            && kernel.dtype() == cell.shape.types.q
+            && dims == cell.dims()
     };
     lab::kernels().filter(suits).collect()
 }
