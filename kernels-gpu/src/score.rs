@@ -58,6 +58,12 @@ impl ScoreMod {
         }
     }
 
+    /// The same, with the logits themselves as its scores.
+    #[inline]
+    pub(crate) fn unfused(&self) -> Self {
+        Self { scale: 1.0, scale_log2: LOG2_E, factor: self.factor * self.scale, is_active: 1, ..*self }
+    }
+
     #[inline]
     pub(crate) fn has_sinks(&self) -> bool {
         self.sinks != 0

@@ -52,6 +52,10 @@ def check_splits(mesh):
     slopes, offsets = torch.rand(2, 4), ints("cpu", [0, 7, 19])
     inputs, placements = [*tensors(), randn("cpu", 4, dtype=torch.float32)], [*[[BATCH, HEADS]] * 3, [WHOLE, Shard(0)]]
     check(mesh, lambda *x: flash_attn_func(*x[:3], alibi_slopes=slopes, sinks=x[3]), inputs, placements)
+    mask = torch.rand(2, 1, 1, 37) < 0.7
+    for shape in (4, 19, 37), (2, 1, 19, 37):
+        biased, spread = [*tensors(), randn("cpu", *shape, dtype=torch.float16)], [*placements[:3], [WHOLE, WHOLE]]
+        check(mesh, lambda *x: flash_attn_func(*x[:3], mask=mask, bias=x[3]), biased, spread)
     varlen = lambda *x: flash_attn_varlen_func(*x, offsets, offsets, 12, 12, return_lse=True)  # noqa: E731
     check(mesh, varlen, [x[0] for x in tensors(keys=19)], [[Shard(0), Shard(1)]] * 3)
     sdpa = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)

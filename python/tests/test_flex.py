@@ -68,8 +68,11 @@ class Band:
     def __init__(self, device):
         self.width, self.offset = 5, torch.tensor(0, device=device)
 
-    def rule(self, b, h, q, k):
-        return (q + self.offset - k) % 16 < self.width
+    def shows(self, distance):
+        return (distance + self.offset) % 16 < self.width
+
+    def block_mask(self):
+        return block_mask(lambda b, h, q, k: self.shows(q - k), self.offset.device)
 
 
 @pytest.mark.parametrize("is_inference", [False, True])
@@ -78,7 +81,7 @@ def test_a_conversion_is_kept_until_its_sources_change(device, is_inference, mon
     monkeypatch.setattr(reuse, "convert", lambda *given: conversions.append(1) or convert.convert(*given))
     with torch.inference_mode(is_inference):
         band, attend = Band(device), partial(flex_attention, *inputs(device), enable_gqa=True)
-        blocks = block_mask(band.rule, device)
+        blocks = band.block_mask()
         changes = [lambda: None, partial(band.offset.add_, 3), partial(setattr, band, "width", 9), blocks.kv_num_blocks[..., 0].zero_]
         for count, change in enumerate(changes, 1):
             change()
@@ -97,7 +100,7 @@ def test_compile(device):
 @only_cuda
 def test_a_cuda_graph_follows_the_rule(device):
     band, graph = Band(device), torch.cuda.CUDAGraph()
-    attend = partial(flex_attention, *inputs(device), None, block_mask(band.rule, device), enable_gqa=True)
+    attend = partial(flex_attention, *inputs(device), None, band.block_mask(), enable_gqa=True)
     attend()
     with torch.cuda.graph(graph):
         out = attend()

@@ -76,6 +76,13 @@ def test_a_bias_and_its_gradient(device, shape, dtype):
     check(ours, reference, [*qkv(device), randn(device, *shape, dtype=dtype)])
 
 
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (3, 1, 0, 2), (1, 2, 3, 0)], ids=str)
+def test_a_bias_may_have_its_axes_in_any_order(device, order):
+    inputs, bias = qkv(device), randn(device, 2, 4, 19, 37)
+    permuted = torch.empty_permuted(bias.shape, order, dtype=bias.dtype, device=device).copy_(bias)
+    assert_equal(flash_attn_func(*inputs, bias=permuted), flash_attn_func(*inputs, bias=bias))
+
+
 def test_a_relative_bias_and_its_gradient(device):
     def reference(q, k, v, table, rounded):
         distance = torch.arange(37) - torch.arange(18, 37)[:, None]

@@ -62,6 +62,7 @@ def test_attn_mask(device, outer, shape):
     check(scaled_dot_product_attention, lambda q, k, v, bias, rounded: pytorchs(q, k, v, rounded, attn_mask=bias), learned)
 
 
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
 @pytest.mark.parametrize("lengths", [(9, 21), (21, 9)], ids=str)
 def test_causal_masks_in_every_form(device, lengths):
     q, k = (randn(device, 2, 3, length, 32) for length in lengths)

@@ -38,6 +38,11 @@ pub fn cp_async(to: u32, from: u64, valid: bool) {
     });
 }
 
+/// `cp.async.ca`, which differs only in the caches that it passes.
+pub fn cp_async_cached(to: u32, from: u64, valid: bool) {
+    cp_async(to, from, valid);
+}
+
 /// `cp.async.commit_group`.
 pub fn cp_async_commit() {
     with(|block| block.copies[block.thread].commits += 1);

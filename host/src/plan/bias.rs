@@ -57,6 +57,11 @@ impl Bias {
             count: count as u64,
             extents: [heads, queries, chunks].map(|extent| extent as u32),
             is_f32: is_f32.into(),
+            inner_axis: [(step, 2), (row_stride, 1), (head_stride, 0)]
+                .into_iter()
+                .filter(|&(stride, _)| stride > 0)
+                .min()
+                .map_or(2, |(_, axis)| axis),
         };
         let (chunk_bytes, extents) = ((bytes * CHUNK) as u64, [batch, heads, queries]);
         let bias = params::Bias { rows: compact(extents, chunks as u64 * chunk_bytes), ..bias };

@@ -113,13 +113,15 @@ impl MaskLists {
                 }
             }
         }
-        self.blocks.iter().try_for_each(|blocks| blocks.check(lists.sizes.seqlen_k))
+        self.blocks.iter().try_for_each(|blocks| blocks.check(lists))
     }
 }
 
 impl Blocks {
-    fn check(&self, keys: usize) -> Result<()> {
-        let (room, columns) = (self.indices.shape[self.counts.shape.len()], keys.div_ceil(self.size));
+    fn check(&self, Lists { sizes, cache, .. }: &Lists) -> Result<()> {
+        let (room, columns) = (self.indices.shape[self.counts.shape.len()], sizes.seqlen_k.div_ceil(self.size));
+        // Where sequences have lengths of their own, a mask may be wider than any.
+        let columns = if sizes.packed || cache.is_some() { columns.max(room) } else { columns };
         for (row, &count) in self.counts.numbers.iter().enumerate() {
             let mut own = self.counts.shape.clone();
             own.iter_mut().rev().fold(row, |rest, extent| rest / std::mem::replace(extent, rest % *extent));

@@ -69,6 +69,15 @@ instructions! {
             in(reg32) valid as u32, in(reg32) to, in(reg64) from)
     }
 
+    /// As [`cp_async`], through L1. It is for data that many warps copy at once, who would queue for a few lines of L2.
+    ///
+    /// # Safety
+    /// As [`cp_async`].
+    pub unsafe fn cp_async_cached(to: u32, from: u64, valid: bool) {
+        asm!("{{ .reg .pred p; setp.eq.b32 p, {}, 0; cp.async.ca.shared.global [{}], [{}], 16, p; }}",
+            in(reg32) valid as u32, in(reg32) to, in(reg64) from)
+    }
+
     /// Closes this thread's group of `cp.async` copies.
     ///
     /// # Safety

@@ -48,15 +48,43 @@ impl<E: Element, W: Extent> BiasStage<E, W> {
         Self { address: stages + first_row * Self::bytes(1), shape: PhantomData }
     }
 
+    /// A bias in 16 bits takes half the stage. `is_second` is 0 or 1.
+    #[inline]
+    pub fn second_half_if(self, is_second: u32) -> Self {
+        Self { address: self.address + is_second * Self::bytes(8), ..self }
+    }
+
     /// Starts copying the bias of the columns from `start`. The caller commits the copies.
     ///
     /// # Safety
     /// See the type. No earlier copy is under way.
     #[inline]
     pub unsafe fn request(self, bias: &Bias, rows: &Rows, streamed_head: Option<u32>, start: u32) {
-        if !Self::IS_USED {
-            return;
+        match (Self::IS_USED, bias.rows.row_stride) {
+            (false, _) => (),
+            // All queries share a row.
+            (true, 0) => self.copy_with(
+                |to, from, valid| arch::cp_async_cached(to, from, valid),
+                bias,
+                rows,
+                streamed_head,
+                start,
+            ),
+            (true, _) => {
+                self.copy_with(|to, from, valid| arch::cp_async(to, from, valid), bias, rows, streamed_head, start)
+            }
         }
+    }
+
+    #[inline(always)]
+    unsafe fn copy_with(
+        self,
+        cp_async: impl Fn(u32, u64, bool),
+        bias: &Bias,
+        rows: &Rows,
+        streamed_head: Option<u32>,
+        start: u32,
+    ) {
         let lane = arch::opaque(lane());
         let to = |piece: usize, within: u32| self.address + within + piece as u32 * PIECE_BYTES;
         let wide = in_wide_piece(lane / 4, lane % 4);
@@ -66,7 +94,7 @@ impl<E: Element, W: Extent> BiasStage<E, W> {
         if let Some(head) = streamed_head {
             let (sequence, key) = (rows.tile.sequence.transposed(), rows.tile.token + rows.first);
             let copy = |to: u32, token: u32, key: u32, skip: u64| {
-                arch::cp_async(to, bias.chunk(bias.row(&sequence, token, head), key) + skip, token < sequence.queries)
+                cp_async(to, bias.chunk(bias.row(&sequence, token, head), key) + skip, token < sequence.queries)
             };
             if bias.is_f32 != 0 {
                 (0..W::N / 8).for_each(|i| copy(to(i, wide), start + 8 * i as u32 + lane / 4, key + key_of_f32, half));
@@ -78,7 +106,7 @@ impl<E: Element, W: Extent> BiasStage<E, W> {
         } else {
             let own = rows.mine().map(|query| bias.row(&rows.tile.sequence, query.token, query.head));
             let copy = |i: usize, keys: usize, key: u32, skip: u64| {
-                arch::cp_async(to(i, wide), bias.chunk(own[i % 2], start + (i / 2 * keys) as u32 + key) + skip, true)
+                cp_async(to(i, wide), bias.chunk(own[i % 2], start + (i / 2 * keys) as u32 + key) + skip, true)
             };
             if bias.is_f32 != 0 {
                 (0..W::N / 8).for_each(|i| copy(i, 16, key_of_f32, half));

@@ -29,7 +29,7 @@ unsafe fn run(params: &Params, _: u64) {
     unsafe {
         cp_async(shared + 16 * lane, params.input + u64::from(16 * lane), lane / 2 != ZERO_ROW);
         cp_async_commit();
-        cp_async(shared + MATRIX + 16 * lane, params.input + u64::from(MATRIX + 16 * lane), true);
+        cp_async_cached(shared + MATRIX + 16 * lane, params.input + u64::from(MATRIX + 16 * lane), true);
         cp_async_commit();
         cp_async_wait::<1>();
         sync_warp();

@@ -105,6 +105,8 @@ pub unsafe fn attend<C: Config>(
         SharedRows { address, first: warps.first_row },
     );
     let score_mod = params.score_mod_of::<C::Cached>(tile);
+    // The keys' descale must not reach the bias.
+    let score_mod = if C::IS_FP8 && C::IS_CUSTOM && params.bias.exists() { score_mod.unfused() } else { score_mod };
     finish_loading();
     let load = |first, step| if C::IS_FP8 { q.left_operand_by_quads(first, step) } else { q.left_operand(first, step) };
     let held = if holds_queries {

@@ -24,6 +24,8 @@ pub struct Params {
     /// The extents but for the batch. None is 0.
     pub extents: [u32; 3],
     pub is_f32: u32,
+    /// The axis of `extents` along which neighbouring threads work, since the source's numbers are closest there.
+    pub inner_axis: u32,
 }
 
 small_kernel!(align_bias(Params) = kernel; threads: THREADS, min_blocks: 4);
@@ -38,9 +40,25 @@ unsafe fn kernel(params: &Params, _: u64) {
     if index >= params.count {
         return;
     }
-    let [heads, rows, chunks] = params.extents.map(|extent| extent.max(1) as u64);
-    let (row, first) = (index / chunks, (index % chunks) as i32 * params.spacing as i32 - params.lead as i32);
-    let source = params.source.row((row / rows / heads) as u32, (row % rows) as u32, (row / rows % heads) as u32);
+    let extents @ [heads, rows, chunks] = params.extents.map(|extent| extent.max(1) as u64);
+    let is_inner = [0, 1, 2].map(|axis| axis == params.inner_axis);
+    let inner = if is_inner[0] {
+        heads
+    } else if is_inner[1] {
+        rows
+    } else {
+        chunks
+    };
+    let (mut place, mut batch) = ([index % inner; 3], index / inner);
+    for axis in [2, 1, 0] {
+        if !is_inner[axis] {
+            (place[axis], batch) = (batch % extents[axis], batch / extents[axis]);
+        }
+    }
+    let [head, row, chunk] = place;
+    let index = ((batch * heads + head) * rows + row) * chunks + chunk;
+    let first = chunk as i32 * params.spacing as i32 - params.lead as i32;
+    let source = params.source.row(batch as u32, row as u32, head as u32);
     let address =
         |i: usize| source + (first + i as i32).min(params.source_length as i32 - 1).max(0) as u64 * params.source_step;
     if params.is_f32 != 0 {

@@ -10,8 +10,6 @@ use crate::tensor::Tensor;
 use crate::tile::{any, lane, warp};
 
 pub const WARPS: u32 = 8;
-/// The words of a pattern whose loads are under way together.
-const WORDS_AT_ONCE: usize = 16;
 
 /// The parameters of all three.
 #[repr(C)]
@@ -87,33 +85,86 @@ unsafe fn from_booleans(params @ Params { map, booleans, .. }: &Params, _: u64) 
     let number = warp_of_grid();
     let (index, column) = divide(number, map.width);
     let Some([batch, head, row]) = params.row(index) else { return };
-    let (words_log2, first_query, first_key) = (map.side_log2 - 5, row << map.side_log2, column << map.side_log2);
-    let words = map.pattern_rows << words_log2;
-    let (mut all, mut some, mut first) = (u32::MAX, 0, 0);
-    while first < words {
-        // Rows past the end repeat the last one.
-        let seen: [bool; WORDS_AT_ONCE] = core::array::from_fn(|i| {
-            let word = (first + i as u32).min(words - 1);
-            let (query, key) =
-                (first_query + (word >> words_log2), first_key + 32 * (word % (1 << words_log2)) + lane());
-            let row = booleans.rows.row(batch, query.min(booleans.queries - 1), head);
-            (arch::load_global_u8(row + key.min(booleans.keys - 1) as u64 * booleans.step) != 0) & (key < booleans.keys)
-        });
-        let mut own = 0;
-        for i in 0..WORDS_AT_ONCE {
-            let bits = arch::ballot(seen[i]);
-            (all, some, own) = (all & bits, some | bits, if lane() == i as u32 { bits } else { own });
-        }
-        let is_mine = (lane() < WORDS_AT_ONCE as u32) & (first + lane() < words);
-        arch::store_global(map.word(number, 0, 0) + 4 * (first + lane()) as u64, own, is_mine);
-        first += WORDS_AT_ONCE as u32;
-    }
+    let corner = [batch, head, row << map.side_log2, column << map.side_log2];
+    let Tensor { address, batch_stride, row_stride, head_stride } = booleans.rows;
+    let is_aligned = (address | batch_stride | row_stride | head_stride).is_multiple_of(16) & (booleans.step == 1);
+    let words = match is_aligned & (corner[3] + (1 << map.side_log2) <= booleans.keys) {
+        true => params.write_pattern::<128>(number, |first| params.pack_vectors(corner, first)),
+        false => params.write_pattern::<16>(number, |first| [params.pack_bytes(corner, first), 0, 0, 0]),
+    };
+    let [some, all] = [any(words[0] != 0), !any(words[1] != u32::MAX)];
     let cell = match (some, all) {
-        (0, _) => BlockMap::HIDDEN,
-        (_, u32::MAX) => BlockMap::FULL,
+        (false, _) => BlockMap::HIDDEN,
+        (_, true) => BlockMap::FULL,
         _ => number as i32,
     };
     arch::store_global(map.cell(batch, head, row, column), cell as u32, lane() == 0);
+}
+
+/// Each method needs a converged warp, under the contract of [`from_booleans`]. A cell's `corner` is its batch, head,
+/// first query and first key.
+impl Params {
+    /// Stores the pattern of a cell, and returns the union and the intersection of this lane's words. `pack(first)` gives
+    /// the next `WORDS`, of which a lane has every 32nd.
+    #[inline(always)]
+    unsafe fn write_pattern<const WORDS: u32>(&self, cell: u32, pack: impl Fn(u32) -> [u32; 4]) -> [u32; 2] {
+        let (mut some, mut all, mut first) = (0, u32::MAX, 0);
+        while first < self.words() {
+            let packed = pack(first);
+            for i in 0..WORDS.div_ceil(32) as usize {
+                let (word, bits) = (first + 32 * i as u32 + lane(), packed[i]);
+                let is_mine = (lane() < WORDS) & (word < self.words());
+                arch::store_global(self.map.word(cell, 0, 0) + 4 * word as u64, bits, is_mine);
+                (some, all) = if is_mine { (some | bits, all & bits) } else { (some, all) };
+            }
+            first += WORDS;
+        }
+        [some, all]
+    }
+
+    /// Those of a pattern.
+    #[inline]
+    fn words(&self) -> u32 {
+        self.map.pattern_rows << (self.map.side_log2 - 5)
+    }
+
+    /// The address of a word's row, and its first key. Rows past the end repeat the last one.
+    #[inline]
+    fn locate(&self, [batch, head, query, key]: [u32; 4], word: u32) -> (u64, u32) {
+        let (word, words_log2) = (word.min(self.words() - 1), self.map.side_log2 - 5);
+        let query = (query + (word >> words_log2)).min(self.booleans.queries - 1);
+        (self.booleans.rows.row(batch, query, head), key + 32 * (word % (1 << words_log2)))
+    }
+
+    /// 128 words, from aligned rows that have all the cell's keys.
+    #[inline(always)]
+    unsafe fn pack_vectors(&self, corner: [u32; 4], first: u32) -> [u32; 4] {
+        let mut bytes = [[[0; 4]; 2]; 4];
+        for i in 0..4 {
+            let (row, key) = self.locate(corner, first + 32 * i as u32 + lane());
+            bytes[i] = [0, 16].map(|offset| arch::load_global_x4(row + (key + offset) as u64, true));
+        }
+        let nibble =
+            |x: u32| ((((x & 0x7f7f_7f7f) + 0x7f7f_7f7f | x) & 0x8080_8080) >> 7).wrapping_mul(0x1020_4080) >> 28;
+        let mut words = [0; 4];
+        for i in 0..32 {
+            words[i / 8] |= nibble(bytes[i / 8][i / 4 % 2][i % 4]) << (4 * (i % 8));
+        }
+        words
+    }
+
+    /// 16 words, from any layout.
+    #[inline(always)]
+    unsafe fn pack_bytes(&self, corner: [u32; 4], first: u32) -> u32 {
+        let Booleans { keys, step, .. } = self.booleans;
+        let mut seen = [false; 16];
+        for i in 0..16 {
+            let (row, key) = self.locate(corner, first + i as u32);
+            let byte = arch::load_global_u8(row + (key + lane()).min(keys - 1) as u64 * step);
+            seen[i] = (byte != 0) & (key + lane() < keys);
+        }
+        (0..16).fold(0, |own, i| core::hint::select_unpredictable(lane() == i as u32, arch::ballot(seen[i]), own))
+    }
 }
 
 /// Leaves out the entries that name no cell or no pattern.

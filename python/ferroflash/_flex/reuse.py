@@ -1,6 +1,7 @@
 """Keeps a converted block mask for as long as nothing that it was made from has changed."""
 
 import functools
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -32,7 +33,7 @@ def converted(flex: Any, batch: int, heads: int) -> BlockMask:
     if is_traced(flex.kv_num_blocks):
         return convert(flex, batch, heads)
     lists = flex.kv_num_blocks, flex.kv_indices, flex.full_kv_num_blocks, flex.full_kv_indices
-    sources = list(_reachable((batch, heads, flex.seq_lengths, flex.BLOCK_SIZE, *lists, flex.mask_mod), (), set()))
+    sources = list(_reachable((batch, heads, flex.seq_lengths, flex.BLOCK_SIZE, *lists, flex.mask_mod), frozenset(), set()))
     stamps = [_stamp(source) for source in sources]
     kept = _conversions.get(flex)
     if kept is None or kept.stamps != stamps or _differ(kept.copies):
@@ -58,34 +59,41 @@ def _differ(pairs: list[tuple[Tensor, Tensor]]) -> bool:
     return bool(flags) and bool(torch.stack(flags).any())
 
 
-def _reachable(value: Any, names: tuple[str, ...], seen: set[int]) -> Iterator[object]:
-    """What a function can read: its closure, its defaults, the globals that it names, and such attributes of those."""
+def _reachable(value: Any, names: frozenset[str], seen: set[object]) -> Iterator[object]:
+    """What a function can read: its closure, its defaults, and the globals and the attributes that it names."""
     if not isinstance(value, (tuple, types.MethodType)):  # These are made anew, and only their parts count.
         yield value
-    if isinstance(value, (*_SCALARS, Tensor, types.ModuleType)) or id(value) in seen:
-        return
-    if not isinstance(value, (tuple, types.MethodType)):
-        seen.add(id(value))
-    if isinstance(value, types.FunctionType):
-        names = (*_names(value.__code__), *names)
-        parts = [cell.cell_contents for cell in value.__closure__ or ()]
-        parts += [value.__defaults__, value.__kwdefaults__, *map(value.__globals__.get, _names(value.__code__))]
-    elif isinstance(value, types.MethodType):
-        names, parts = _names(value.__func__.__code__), [value.__func__, value.__self__]
-    elif isinstance(value, functools.partial):
-        names = _names(value.func.__code__) if isinstance(value.func, types.FunctionType) else names
-        parts = [value.func, value.args, value.keywords]
-    elif isinstance(value, (list, tuple, dict)):
-        parts = list(value.values() if isinstance(value, dict) else value)
-    else:
-        call = getattr(type(value), "forward", type(value).__call__)
-        names = (*_names(call.__code__), *names) if isinstance(call, types.FunctionType) else names
-        parts = [getattr(value, name, None) for name in names]
-    for part in parts:
+        if isinstance(value, (*_SCALARS, Tensor)) or (id(value), names) in seen:
+            return
+        seen.add((id(value), names))
+    for callee in (value, *(getattr(value, name, None) for name in ("__func__", "func", "forward", "__call__"))):
+        if isinstance(code := getattr(callee, "__code__", None), types.CodeType):
+            names |= _names(code)
+    for part in _parts(value, sorted(names)):
         yield from _reachable(part, names, seen)
 
 
-def _names(code: types.CodeType) -> tuple[str, ...]:
+def _parts(value: Any, names: list[str]) -> list[Any]:
+    if isinstance(value, types.FunctionType):
+        held = [cell.cell_contents for cell in value.__closure__ or ()] + [value.__defaults__, value.__kwdefaults__]
+        return held if _is_library(value.__module__) else held + [value.__globals__.get(name) for name in names]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, (list, tuple, dict)):
+        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, types.BuiltinFunctionType) or (isinstance(value, types.ModuleType) and _is_library(value.__name__)):
+        return []
+    return [getattr(value, name, None) for name in names]
+
+
+def _is_library(module: str | None) -> bool:
+    """One whose globals no mask depends on."""
+    package = (module or "").partition(".")[0]
+    return package in ("torch", "numpy") or package in sys.stdlib_module_names
+
+
+def _names(code: types.CodeType) -> frozenset[str]:
     """The globals and the attributes that it names."""
-    inner = [name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names(constant)]
-    return (*code.co_names, *inner)
+    return frozenset(code.co_names).union(*(_names(x) for x in code.co_consts if isinstance(x, types.CodeType)))

@@ -27,7 +27,7 @@ pub(super) struct DBias {
 }
 
 impl DBias {
-    /// Without panels the call has no scores, and the gradient is 0.
+    /// Without panels the gradient is 0.
     pub fn new(problem: &Problem, limits: &Limits, gradient: Target, panels: Option<(&Panels, &Pass)>) -> Result<Self> {
         let Some((panels, pass)) = panels else {
             return Ok(Self { gradient, sums: Some([0; 4]), is_relative: false, key_groups: 1 });
@@ -70,6 +70,10 @@ impl DBias {
             return Err(Error::unsupported("the gradient of a bias whose elements number", plan.count(), "under 2^38"));
         }
         Ok(plan)
+    }
+
+    pub fn takes_panels(&self) -> bool {
+        self.sums != Some([0; 4])
     }
 
     /// The room for the sums.

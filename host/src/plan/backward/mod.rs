@@ -13,7 +13,7 @@ use crate::problem::{Gradients, Limits, Problem};
 use crate::queue::Queue;
 use crate::{Arch, DType, Error, Result};
 use dbias::DBias;
-use ferroflash_kernels::backward::{preprocess, stats};
+use ferroflash_kernels::backward::{dbias::Target, preprocess, stats};
 use ferroflash_kernels::params::{Forward, Tensor};
 use ferroflash_kernels::variants::Family;
 use method::{Dq, Method};
@@ -49,7 +49,10 @@ impl BackwardPlan {
         if count >= 1 << 31 {
             return Err(Error::unsupported("a backward pass of batch * queries * heads", count, "under 2^31"));
         }
-        let wants_dbias = gradients.dbias.is_some() && problem.masks.bias.is_some();
+        // A number that is added to all of a row's scores changes only the LSE, and the share of a sink.
+        let is_shift_seen = gradients.dlse != 0 || problem.sinks != 0 || !gradients.has_all_keys;
+        let matters = |target: Target| target.extents[3] > 1 || is_shift_seen;
+        let wants_dbias = gradients.dbias.is_some_and(matters) && problem.masks.bias.is_some();
         let method = method::choose(problem, limits, family, count <= FEW_ROWS.into(), wants_dbias)?.listed(problem)?;
         let panels = method.panels().zip(method.over_keys[0].as_ref()).filter(|_| wants_dbias);
         let dbias = gradients.dbias.map(|gradient| DBias::new(problem, limits, gradient, panels)).transpose()?;
@@ -161,19 +164,13 @@ impl BackwardPlan {
             match (dq, self.method.panels()) {
                 (Dq::Sums(sums), _) => sums.launch(pass, common, [counter, counters, room], queue)?,
                 (_, Some(panels)) if pass.kernel.pass.can_store_ds() => {
+                    let dbias = self.dbias.filter(DBias::takes_panels);
                     // The bias is added after a softcap, so its gradient takes a pass whose dK is of no use.
-                    let omits_slope = self.dbias.is_some() && problem.softcap > 0.0;
-                    panels.launch(
-                        (pass, omits_slope),
-                        common,
-                        [counters, room],
-                        queue,
-                        |panel, heads, rows, queue| {
-                            self.dbias
-                                .iter()
-                                .try_for_each(|dbias| dbias.add(problem, of_dbias, (panel, heads, rows), queue))
-                        },
-                    )?;
+                    let omits_slope = dbias.is_some() && problem.softcap > 0.0;
+                    let add = |panel, heads, rows, queue: &mut _| {
+                        dbias.map_or(Ok(()), |dbias| dbias.add(problem, of_dbias, (panel, heads, rows), queue))
+                    };
+                    panels.launch((pass, omits_slope), common, [counters, room], queue, add)?;
                     if omits_slope {
                         pass.launch(common, counter, queue)?;
                     }

@@ -170,12 +170,13 @@ impl Panels {
         filled: impl Fn(Panel, u32, [u32; 2], &mut Q) -> Result<()>,
     ) -> Result<()> {
         let params = Params { omits_slope: omits_slope.into(), ..pass.params(common, queue)? };
+        let all_rows = common.problem.sizes.seqlen_k.div_ceil(16) as u32;
         for first_pair in (0..self.pairs).step_by(self.panel_pairs as usize) {
             let pairs = self.panel_pairs.min(self.pairs - first_pair);
             let (first_head, heads) = (first_pair * self.pair_heads, pairs * self.pair_heads);
             for first_slot in (0..self.pair_tiles).step_by(self.tiles as usize) {
                 let pair_tiles = self.tiles.min(self.pair_tiles - first_slot);
-                let rows = [first_slot, first_slot + pair_tiles].map(|slot| slot * self.tile_rows);
+                let rows = [first_slot, first_slot + pair_tiles].map(|slot| (slot * self.tile_rows).min(all_rows));
                 let panel = self.shape.at(address, first_head).starting_at_row(rows[0]);
                 if common.problem.has_custom_mask() {
                     // The pass stores nothing for the blocks that it skips.

@@ -154,9 +154,10 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         if !Task::<C>::RELEASES_Q_LATE {
             self.q.release_if(C::VARIANT.holds_queries || blocks.is_last(block));
         }
-        let entries = self.entries(blocks, block);
-        let visit = visit::<C>(&mask, entries[0]);
-        bias::add::<C>(self.params, mask.rows, &mut scores, visit, (!blocks.is_last(block)).then_some(entries[1]));
+        let (entry, turn) = self.look_up(blocks, block);
+        let visit = visit::<C>(&mask, entry);
+        bias::prepare::<C>(self.params, mask.rows, turn);
+        bias::add::<C>(self.params, mask.rows, &mut scores, visit, turn);
         to_scores::<C>(&mut scores, visit, &mask, &task.score_mod);
         softmax.start(&mut scores, mask.exists);
         let p = softmax.probabilities(scores);
@@ -186,11 +187,12 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     unsafe fn step(&mut self, task: &Task<C>, progress: Progress<C>, block: u32) -> Progress<C> {
         let (Progress { mut softmax, mut speculation, p, output }, Task { q, blocks, mask, score_mod }) =
             (progress, task);
-        let entries = self.entries(*blocks, block);
+        let (entry, turn) = self.look_up(*blocks, block);
         let k = self.k.wait();
         let (scores, output) = self.group.ping_pong(|| (self.start_scores(q, k), self.start_values(output, &p)));
 
-        let visit = visit::<C>(mask, entries[0]);
+        let visit = visit::<C>(mask, entry);
+        bias::prepare::<C>(self.params, mask.rows, turn);
         let mut scores = scores.wait::<1>();
         self.k.release();
         if !C::VARIANT.holds_queries && !Task::<C>::RELEASES_Q_LATE {
@@ -199,7 +201,6 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block) | visit.is_partial();
         let may_fall = C::IS_FP8 && SecondLevel::<C>::is_due(block);
         let mut rescale = Rescale::NONE;
-        let next = (!blocks.is_last(block)).then_some(entries[1]);
         let (params, rows) = (self.params, mask.rows);
         let (started, mut output) = finish_values(
             output,
@@ -207,7 +208,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             params.zero,
             #[inline(always)]
             || {
-                bias::add::<C>(params, rows, &mut scores, visit, next);
+                bias::add::<C>(params, rows, &mut scores, visit, turn);
                 if is_checked {
                     cold_path();
                     to_scores::<C>(&mut scores, visit, &task.mask(), score_mod);
@@ -241,11 +242,13 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         Progress { p, softmax, speculation, output }
     }
 
-    /// The entries of a block and of the one after it, or the same again.
+    /// The entry of a block, and what the bias needs to know of it.
     #[inline]
-    unsafe fn entries(&self, blocks: KeyBlocks, block: u32) -> [Entry; 2] {
-        let next = || entry_at::<C>(self.params, if blocks.is_last(block) { block } else { blocks.after(block) });
-        [entry_at::<C>(self.params, block), if C::HAS_BIAS { next() } else { Entry::NOTHING }]
+    unsafe fn look_up(&self, blocks: KeyBlocks, place: u32) -> (Entry, bias::Turn) {
+        let is_last = blocks.is_last(place);
+        let next = || entry_at::<C>(self.params, if is_last { place } else { blocks.after(place) });
+        let next = (C::HAS_BIAS & !is_last).then_some(if C::HAS_BIAS { next() } else { Entry::NOTHING });
+        (entry_at::<C>(self.params, place), bias::Turn { place, next })
     }
 
     /// Flushes the output to the second level if a block starts an interval.
