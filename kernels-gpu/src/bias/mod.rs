@@ -59,6 +59,12 @@ impl Bias {
         row.address + row.origin.wrapping_add(key as i32).min(self.last_index).max(0) as u32 as u64 * self.step as u64
     }
 
+    /// Whether every row holds the keys before `end`, one after the other.
+    #[inline]
+    fn is_dense_before(&self, end: u32) -> bool {
+        self.slope == 0 && end <= self.last_index as u32 + 8
+    }
+
     /// Turns the scores of a block into logits, straight from global memory. The rows are queries and the columns the
     /// keys from `start`; or, given the `streamed_head` whose queries the columns are, the rows are keys.
     ///

@@ -110,6 +110,9 @@ impl<E: Element, W: Extent> BiasStage<E, W> {
             };
             if bias.is_f32 != 0 {
                 (0..W::N / 8).for_each(|i| copy(i, 16, key_of_f32, half));
+            } else if bias.is_dense_before(start + W::N as u32) {
+                let first = own.map(|row| row.address + 2 * (start + 8 * (lane % 4)) as u64);
+                (0..W::N / 16).for_each(|i| cp_async(to(i, wide), first[i % 2] + i as u64 / 2 * 64, true));
             } else {
                 (0..W::N / 16).for_each(|i| copy(i, 32, 8 * (lane % 4), 0));
             }
