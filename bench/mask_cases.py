@@ -81,7 +81,9 @@ class Problem:
         """Block masks and key ranges are made once. A boolean mask is converted in every call."""
         q, k, v = self.inputs
         if contender in (CUDNN, EFFICIENT):
-            return partial(self._pytorchs, SDPBackend.CUDNN_ATTENTION if contender == CUDNN else SDPBackend.EFFICIENT_ATTENTION)
+            return partial(
+                self._pytorchs, SDPBackend.CUDNN_ATTENTION if contender == CUDNN else SDPBackend.EFFICIENT_ATTENTION
+            )
         if contender == FLEX:
             torch.compiler.reset()
             return partial(torch.compile(flex_attention, dynamic=False), q, k, v, block_mask=self._flex_mask)
@@ -92,8 +94,8 @@ class Problem:
             masks = {"block_mask": ferroflash.BlockMask.from_flex(self._flex_mask)}
         else:
             masks = {"mask" if contender == BOOLEANS else "bias": self.mask}
-        attend = partial(ferroflash.flash_attn_func, arch=self.arch, **masks)
-        return lambda: attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in self.inputs)
+        return lambda: ferroflash.flash_attn_func(q, k, v, arch=self.arch, **masks).transpose(1, 2)
 
     def verdict(self, results: list[Tensor], backward: bool) -> str:
         """Compares the last head of every sequence with attention in f32."""

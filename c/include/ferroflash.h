@@ -42,6 +42,20 @@ typedef uint32_t ferroflash_arch;
 // Where the softmax's arithmetic runs.
 typedef uint32_t ferroflash_softmax;
 
+// Lists of the visible blocks of scores, in i32 tensors. It never grows. One that is all zeros is absent.
+typedef struct ferroflash_block_mask {
+  // The side of a block: 64 or 128.
+  uint64_t block_size;
+  // (batch, heads, rows of blocks), of which any may be 1: the length of each row's list.
+  struct ferroflash_tensor counts;
+  // The same, then the room of a list: each entry's column of blocks.
+  struct ferroflash_tensor indices;
+  // With `bits`, and as `indices`: each entry's pattern, or -1 for a full block. Without it all are full.
+  struct ferroflash_tensor patterns;
+  // (patterns, block_size or 1, block_size / 32): query i sees key j of a block if [i][j / 32] has bit j % 32.
+  struct ferroflash_tensor bits;
+} ferroflash_block_mask;
+
 // The arguments of a forward pass, with or without a KV cache. Zero it, then set `size` and what you need.
 typedef struct ferroflash_forward_args {
   // `sizeof(ferroflash_forward_args)`.
@@ -113,6 +127,16 @@ typedef struct ferroflash_forward_args {
   uint32_t max_seqlen_q;
   // Multiprocessors to leave free for the kernels of other streams.
   uint64_t sm_margin;
+  // i32 (batch or 1, seqlen_q or 1, 2): a query sees the keys from its first number up to, but not including, its second.
+  struct ferroflash_tensor key_ranges;
+  // bool (batch, heads, seqlen_q, seqlen_k), of which any may be 1: false hides a score.
+  struct ferroflash_tensor mask;
+  // In place of `mask`: hides all but the listed blocks.
+  struct ferroflash_block_mask block_mask;
+  // Added to the scores. It has a shape that `mask` could have, and is f32 or of the type of `q`.
+  struct ferroflash_tensor bias;
+  // In place of `bias`, (heads or 1, 2 r + 1): entry r + d is added for a key that is d after the query's position.
+  struct ferroflash_tensor relative_bias;
 } ferroflash_forward_args;
 
 // The arguments of a backward pass. Zero it, then set `size` and what you need.
@@ -135,6 +159,8 @@ typedef struct ferroflash_backward_args {
   ferroflash_flag partial;
   // 0.
   uint32_t reserved;
+  // Written: the gradient of `bias` or `relative_bias`, in its shape and type. The batch must not be packed.
+  struct ferroflash_tensor dbias;
 } ferroflash_backward_args;
 
 // The attention of some queries over one set of keys. It never grows.
@@ -214,6 +240,9 @@ typedef struct ferroflash_merge_args {
 // FP8 with 3 fraction bits and no infinities: `__nv_fp8_e4m3`.
 #define FERROFLASH_E4M3 6
 
+// One byte, which is true unless it is 0.
+#define FERROFLASH_BOOL 7
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -245,6 +274,32 @@ ferroflash_status ferroflash_backward(const struct ferroflash_engine *engine,
                                       void *workspace,
                                       size_t workspace_bytes,
                                       void *stream);
+
+// Describes the block mask that `ferroflash_block_mask_build` makes of a boolean `mask`. It sets every field, with
+// null for each tensor's `data`. Allocate the tensors, and fill those in.
+//
+// # Safety
+// `block_mask` is writable. No tensor is touched.
+ferroflash_status ferroflash_block_mask_describe(const struct ferroflash_tensor *mask,
+                                                 uint64_t block_size,
+                                                 struct ferroflash_block_mask *block_mask);
+
+// Checks the arguments of `ferroflash_block_mask_build` and loads its kernels.
+//
+// # Safety
+// As `ferroflash_forward_preload`.
+ferroflash_status ferroflash_block_mask_preload(const struct ferroflash_engine *engine,
+                                                const struct ferroflash_tensor *mask,
+                                                const struct ferroflash_block_mask *block_mask);
+
+// Queues the work that fills a block mask from a boolean one. It needs no workspace.
+//
+// # Safety
+// As `ferroflash_forward`, where the block mask's tensors are the outputs.
+ferroflash_status ferroflash_block_mask_build(const struct ferroflash_engine *engine,
+                                              const struct ferroflash_tensor *mask,
+                                              const struct ferroflash_block_mask *block_mask,
+                                              void *stream);
 
 // Opens the driver and the GPU with this ordinal. It creates no context. After a failure `*engine` is null.
 //
@@ -278,6 +333,15 @@ ferroflash_status ferroflash_forward_workspace_bytes(const struct ferroflash_eng
 // No tensor is touched, so any aligned non-null addresses will do.
 ferroflash_status ferroflash_forward_preload(const struct ferroflash_engine *engine,
                                              const struct ferroflash_forward_args *args);
+
+// Checks a forward pass, then waits for `stream`, reads its offsets, lengths, page numbers, key ranges and block lists
+// back, and refuses the first that is out of range. No other function reads them on the host.
+//
+// # Safety
+// `stream` is as for `ferroflash_forward`, and its context can reach those tensors.
+ferroflash_status ferroflash_check(const struct ferroflash_engine *engine,
+                                   const struct ferroflash_forward_args *args,
+                                   void *stream);
 
 // Queues a forward pass on `stream`, a `CUstream` or `cudaStream_t`; the emulator finishes it before returning.
 //

@@ -71,11 +71,19 @@ impl CustomOp1 for Unsigned {
     }
 
     #[cfg(feature = "cuda")]
-    fn cuda_fwd(&self, storage: &candle_core::CudaStorage, layout: &Layout) -> Result<(candle_core::CudaStorage, Shape)> {
+    fn cuda_fwd(
+        &self,
+        storage: &candle_core::CudaStorage,
+        layout: &Layout,
+    ) -> Result<(candle_core::CudaStorage, Shape)> {
         let (device, numbers) = (&storage.device, storage.as_cuda_slice::<i32>()?.slice(span(layout)?));
         // SAFETY: any bits are a u32, and the copy writes all of the new memory.
-        let (bits, mut copy) = unsafe { (numbers.transmute::<u32>(numbers.len()), device.alloc::<u32>(numbers.len())?) };
-        device.memcpy_dtod(&bits.ok_or_else(|| invalid("mm_prefix_ranges", "too short", "its shape's numbers"))?, &mut copy)?;
+        let (bits, mut copy) =
+            unsafe { (numbers.transmute::<u32>(numbers.len()), device.alloc::<u32>(numbers.len())?) };
+        device.memcpy_dtod(
+            &bits.ok_or_else(|| invalid("mm_prefix_ranges", "too short", "its shape's numbers"))?,
+            &mut copy,
+        )?;
         Ok((candle_core::CudaStorage::wrap_cuda_slice(copy, device.clone()), layout.shape().clone()))
     }
 }

@@ -166,7 +166,8 @@ pub fn flash_attn_varlen_paged_windowed(
         return Err(invalid("the shape of seqlens_k", format_args!("{shape:?}"), format_args!("{accepted:?}")));
     }
     let (lengths, bounds) = (lengths(&seqlens_k)?, [window_size_left, window_size_right]);
-    let widened = |ranges| prefix::key_ranges(ranges, q.dims().first().map_or(0, |&n| n), [&seqlens_q, &lengths], bounds);
+    let widened =
+        |ranges| prefix::key_ranges(ranges, q.dims().first().map_or(0, |&n| n), [&seqlens_q, &lengths], bounds);
     let key_ranges = mm_prefix_ranges.map(widened).transpose()?.flatten();
     let options = if key_ranges.is_some() { window(None, None) } else { window(window_size_left, window_size_right) };
     let options = options.scale(softmax_scale).softcap(softcap);

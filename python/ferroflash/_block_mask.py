@@ -33,7 +33,7 @@ class BlockMask(NamedTuple):
 
     @property
     def block_size(self) -> int:
-        return 32 * self.bits.shape[-1]
+        return 32 * int(self.bits.shape[-1])
 
     @staticmethod
     def from_mask(mask: Tensor, block_size: int = 128) -> "BlockMask":

@@ -16,7 +16,9 @@ def attend(query: Any, key: Any, value: Any, attn_mask: object, settings: Settin
         raise ValueError("attn_mask is given beside nested tensors; expected None")
     q, k, v = _tokens("query", query), _tokens("key", key), _tokens("value", value)
     if not enable_gqa and k.shape[1] != 1 and k.shape[1] != q.shape[1]:
-        raise ValueError(f"the number of heads of key is {k.shape[1]}; expected query's {q.shape[1]}, or enable_gqa=True")
+        raise ValueError(
+            f"the number of heads of key is {k.shape[1]}; expected query's {q.shape[1]}, or enable_gqa=True"
+        )
     queries, keys = query.offsets(), key.offsets()
     tensors = {"q": q, "k": k, "v": v, "cu_seqlens_q": queries.int(), "cu_seqlens_k": keys.int()}
     if settings.causal and queries is not keys:

@@ -44,7 +44,9 @@ def empty_gradients(tensors: Tensors, layout: Layout, with_dbias: bool = False) 
         bias = bias_of(tensors)
         if bias is None:
             raise ValueError("with_dbias is set without a bias; expected bias or relative_bias")
-        gradients["dbias"] = bias.new_empty(bias.shape, dtype=bias.dtype if bias.dtype == tensors["q"].dtype else torch.float32)
+        gradients["dbias"] = bias.new_empty(
+            bias.shape, dtype=bias.dtype if bias.dtype == tensors["q"].dtype else torch.float32
+        )
     return gradients
 
 

@@ -135,7 +135,13 @@ class _Attention(_compat.Node):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, bias: Tensor | None, call: tuple[Tensors, Settings, bool, Layout]
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        bias: Tensor | None,
+        call: tuple[Tensors, Settings, bool, Layout],
     ) -> Tensor | tuple[Tensor, Tensor]:
         tensors, settings, with_lse, layout = call
         out, lse = _passes.forward(tensors, settings, True, layout)

@@ -61,7 +61,9 @@ def lengths(query: Tensor, key: Tensor, value: Tensor) -> tuple[int, int]:
     return q_shape[-2], k_shape[-2]
 
 
-def with_four_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[tuple[int, ...] | None, Tensors]:
+def with_four_axes(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[tuple[int, ...] | None, Tensors]:
     """The result's axes before the length, or None if they are its own; and the tensors as the kernels take them."""
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     if (
@@ -80,7 +82,9 @@ def _alignment(bias: Any, is_causal: bool, queries: int, keys: int) -> tuple[boo
     if is_causal:
         raise ValueError("is_causal is set beside a CausalBias; expected one of them")
     if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
-        raise ValueError(f"attn_mask is for the lengths {[bias.seq_len_q, bias.seq_len_kv]}; expected {[queries, keys]}")
+        raise ValueError(
+            f"attn_mask is for the lengths {[bias.seq_len_q, bias.seq_len_kv]}; expected {[queries, keys]}"
+        )
     return (True, -1) if bias.variant.name == "UPPER_LEFT" else (False, 0)
 
 
@@ -102,7 +106,9 @@ def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
 def _flattened(mask: Tensor, outer: tuple[int, ...]) -> Tensor:
     """With at most four axes. It is copied only if it has some of several batch axes."""
     if not _broadcasts(mask.shape[:-2], outer):
-        raise ValueError(f"the shape of attn_mask is {list(mask.shape)}; expected it to broadcast to {list(outer)}, ...")
+        raise ValueError(
+            f"the shape of attn_mask is {list(mask.shape)}; expected it to broadcast to {list(outer)}, ..."
+        )
     if len(outer) <= 2 or mask.dim() <= 3:
         return mask
     is_shared = all(extent == 1 for extent in mask.shape[:-3])

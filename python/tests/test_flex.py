@@ -27,10 +27,16 @@ def causal(b, h, q, k):
 
 def expect(device, blocks, mask):
     def reference(q, k, v, rounded):
-        out, lse = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), rounded, softmax_scale=0.3, mask=mask)
+        out, lse = attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), rounded, softmax_scale=0.3, mask=mask
+        )
         return out.transpose(1, 2), lse
 
-    check(partial(flex_attention, block_mask=blocks, scale=0.3, enable_gqa=True, return_lse=True), reference, inputs(device))
+    check(
+        partial(flex_attention, block_mask=blocks, scale=0.3, enable_gqa=True, return_lse=True),
+        reference,
+        inputs(device),
+    )
 
 
 @pytest.mark.parametrize("size", [128, 64, 32, 256, (64, 128), 48], ids=str)
@@ -40,7 +46,9 @@ def test_any_block_size(device, size):
     def rule(b, h, q, k):
         return (documents[q] == documents[k]) | (k < 70 * b + 9 * h)
 
-    expect(device, block_mask(rule, device, 2, 2, BLOCK_SIZE=size), pytorch.create_mask(rule, 2, 2, QUERIES, KEYS, device))
+    expect(
+        device, block_mask(rule, device, 2, 2, BLOCK_SIZE=size), pytorch.create_mask(rule, 2, 2, QUERIES, KEYS, device)
+    )
 
 
 def test_no_block_mask(device):
@@ -82,7 +90,12 @@ def test_a_conversion_is_kept_until_its_sources_change(device, is_inference, mon
     with torch.inference_mode(is_inference):
         band, attend = Band(device), partial(flex_attention, *inputs(device), enable_gqa=True)
         blocks = band.block_mask()
-        changes = [lambda: None, partial(band.offset.add_, 3), partial(setattr, band, "width", 9), blocks.kv_num_blocks[..., 0].zero_]
+        changes = [
+            lambda: None,
+            partial(band.offset.add_, 3),
+            partial(setattr, band, "width", 9),
+            blocks.kv_num_blocks[..., 0].zero_,
+        ]
         for count, change in enumerate(changes, 1):
             change()
             results = [attend(block_mask=given) for given in (blocks, blocks, BlockMask.from_flex(blocks))]
@@ -94,7 +107,9 @@ def test_compile(device):
     tensors, blocks = inputs(device), block_mask(causal, device)
     attend = partial(flex_attention, enable_gqa=True)
     for given in (blocks, BlockMask.from_flex(blocks)):
-        assert_equal(compiled(lambda *x, given=given: attend(*x, None, given))(*tensors), attend(*tensors, None, blocks))
+        assert_equal(
+            compiled(lambda *x, given=given: attend(*x, None, given))(*tensors), attend(*tensors, None, blocks)
+        )
 
 
 @only_cuda
@@ -113,7 +128,11 @@ def test_refusals(device):
     q, k, v = inputs(device)
     for arguments, error, message in [
         ((q, k, v, lambda score, b, h, q, k: score), ValueError, "score_mod is given.*bias.*softcap and alibi_slopes"),
-        ((q[:, :, :9], k, v, None, block_mask(causal, device)), ValueError, r"shape of block_mask is \[1, 1, 150, 270\]"),
+        (
+            (q[:, :, :9], k, v, None, block_mask(causal, device)),
+            ValueError,
+            r"shape of block_mask is \[1, 1, 150, 270\]",
+        ),
         ((q, k, v, None, block_mask(causal, device, 3)), ValueError, "shape of block_mask"),
         ((q, k, v, None, q > 0), TypeError, "block_mask is of type Tensor"),
         ((q[0], k[0], v[0]), ValueError, "shape of query"),

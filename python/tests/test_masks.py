@@ -54,7 +54,10 @@ def test_a_block_mask_gives_the_bits_of_its_booleans(device, size):
     mask[:, 128:256], mask[:128, :128] = False, True
     blocks = BlockMask.from_mask(mask, size)
     assert (blocks.block_size, blocks.counts.max()) == (size, 3 if size == 64 else 2)
-    results = [results_and_gradients(partial(flash_attn_func, **how), inputs) for how in ({"block_mask": blocks}, {"mask": mask})]
+    results = [
+        results_and_gradients(partial(flash_attn_func, **how), inputs)
+        for how in ({"block_mask": blocks}, {"mask": mask})
+    ]
     assert_equal(*results)
 
 
@@ -88,7 +91,11 @@ def test_a_relative_bias_and_its_gradient(device):
         distance = torch.arange(37) - torch.arange(18, 37)[:, None]
         return attention(q, k, v, rounded, bias=table[:, distance.clamp(-6, 6) + 6])
 
-    check(lambda q, k, v, table: flash_attn_func(q, k, v, relative_bias=table), reference, [*qkv(device), randn(device, 4, 13)])
+    check(
+        lambda q, k, v, table: flash_attn_func(q, k, v, relative_bias=table),
+        reference,
+        [*qkv(device), randn(device, 4, 13)],
+    )
 
 
 def test_a_packed_batch(device):
@@ -99,7 +106,10 @@ def test_a_packed_batch(device):
 
     def reference(q, k, v, rounded):
         def part(own):
-            masks = {"mask": within(key_ranges[own], own.stop - own.start), "bias": bias[:, own, : own.stop - own.start].cpu()}
+            masks = {
+                "mask": within(key_ranges[own], own.stop - own.start),
+                "bias": bias[:, own, : own.stop - own.start].cpu(),
+            }
             return attention(q[None, own], k[None, own], v[None, own], rounded, **masks)[0][0]
 
         return torch.cat([part(slice(0, 7)), part(slice(7, 19))])
@@ -136,7 +146,10 @@ def model(q, k, v, bias, *, mask, key_ranges):
 
 
 def test_compile(device):
-    masks = {"mask": booleans(device, 19, 37), "key_ranges": ranges(device, 2, 19).int().clamp(max=5) * ints(device, [0, 9])}
+    masks = {
+        "mask": booleans(device, 19, 37),
+        "key_ranges": ranges(device, 2, 19).int().clamp(max=5) * ints(device, [0, 9]),
+    }
     inputs = [*qkv(device), randn(device, 4, 19, 37)]
     expected = results_and_gradients(partial(model, **masks), inputs)
     assert_equal(results_and_gradients(partial(compiled(model), **masks), inputs), expected)
@@ -176,7 +189,10 @@ def test_lists_are_checked_only_on_request(device):
     inputs = qkv(device)
     for call, message in [
         (partial(flash_attn_func, key_ranges=ints(device, [-3, 99])), r"key_ranges\[0, 0\] is \[-3, 99\]"),
-        (partial(flash_attn_func, block_mask=BlockMask.from_lists(ints(device, [1]), ints(device, [[4]]))), "block_indices"),
+        (
+            partial(flash_attn_func, block_mask=BlockMask.from_lists(ints(device, [1]), ints(device, [[4]]))),
+            "block_indices",
+        ),
         (partial(flash_attn_with_kvcache, cache_seqlens=ints(device, [5, 38])), r"cache_seqlens\[1\]"),
     ]:
         with pytest.raises(ValueError, match=message), ferroflash.check_lists():

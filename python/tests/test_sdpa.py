@@ -59,7 +59,9 @@ def test_attn_mask(device, outer, shape):
     inputs, mask = [randn(device, *outer, length, 32) for length in (9, 21, 21)], torch.rand(shape) < 0.6
     check(partial(scaled_dot_product_attention, attn_mask=mask.to(device)), partial(pytorchs, attn_mask=mask), inputs)
     learned = [*inputs, randn(device, *shape)]
-    check(scaled_dot_product_attention, lambda q, k, v, bias, rounded: pytorchs(q, k, v, rounded, attn_mask=bias), learned)
+    check(
+        scaled_dot_product_attention, lambda q, k, v, bias, rounded: pytorchs(q, k, v, rounded, attn_mask=bias), learned
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Lower right causal bias")
@@ -91,14 +93,22 @@ def test_jagged_nested_tensors(device, keys, is_causal):
     def ours(q, k, v):
         of_queries = torch.tensor(queries, device=device)
         of_keys = torch.tensor(keys, device=device) if keys else of_queries
-        nested = [torch.nested.nested_tensor_from_jagged(*pair).transpose(1, 2) for pair in ((q, of_queries), (k, of_keys), (v, of_keys))]
+        nested = [
+            torch.nested.nested_tensor_from_jagged(*pair).transpose(1, 2)
+            for pair in ((q, of_queries), (k, of_keys), (v, of_keys))
+        ]
         out = scaled_dot_product_attention(*nested, is_causal=is_causal)
         assert out.shape == nested[0].shape
         return out.transpose(1, 2).values()
 
     def reference(q, k, v, rounded):
-        parts = [x.transpose(0, 1).tensor_split(ends[1:-1], 1) for x, ends in ((q, queries), (k, keys or queries), (v, keys or queries))]
-        return torch.cat([pytorchs(*own, rounded, is_causal=is_causal) for own in zip(*parts, strict=True)], 1).transpose(0, 1)
+        parts = [
+            x.transpose(0, 1).tensor_split(ends[1:-1], 1)
+            for x, ends in ((q, queries), (k, keys or queries), (v, keys or queries))
+        ]
+        return torch.cat(
+            [pytorchs(*own, rounded, is_causal=is_causal) for own in zip(*parts, strict=True)], 1
+        ).transpose(0, 1)
 
     check(ours, reference, [randn(device, ends[-1], 3, 32) for ends in (queries, keys or queries, keys or queries)])
 

@@ -33,7 +33,8 @@ def compiled(kind, device, backend="aot_eager", **changes):
 
 
 @pytest.mark.parametrize(
-    ("kind", "pads"), [("llama", None), ("llama", "holes"), ("mistral", None), ("mistral", "both"), ("mistral", "holes")]
+    ("kind", "pads"),
+    [("llama", None), ("llama", "holes"), ("mistral", None), ("mistral", "both"), ("mistral", "holes")],
 )
 def test_decoders(device, kind, pads):
     ours, eager = compiled(kind, device)

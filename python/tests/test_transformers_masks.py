@@ -58,7 +58,11 @@ def test_tensors_that_are_no_pattern(device, many_queries, monkeypatch):
     ours, eager = models("llama", device)
     ids, causal = tokens(device), tensor_mask("causal", device)[0]
     position = torch.arange(LENGTH, device=device)
-    for seen in [causal | (position < 4), torch.cat([causal, causal.mT], 1), causal & (position % 2 == position[:, None] % 2)]:
+    for seen in [
+        causal | (position < 4),
+        torch.cat([causal, causal.mT], 1),
+        causal & (position % 2 == position[:, None] % 2),
+    ]:
         expected = eager(ids, attention_mask=additive(seen)).logits
         for mask in (seen, additive(seen)):
             assert_near(on_kernels(ours, ids, attention_mask=mask).logits, expected)

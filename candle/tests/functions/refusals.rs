@@ -37,7 +37,10 @@ fn bad_lists(device: &Device) -> Result<()> {
     };
     let (ranges, wide) = (&Tensor::new(&[[0i32, 4]], device)?, &Tensor::new(&[[0i64]], device)?);
     let (longer, signed) = (&Tensor::new(&[0u32, 4, 8], device)?, &Tensor::new(&[0i64, 8], device)?);
-    refused(paged(offsets, table, Some(ranges), 8), "mm_prefix_ranges is i32 [1, 2]; expected i32 or u32 [1, ranges, 2]");
+    refused(
+        paged(offsets, table, Some(ranges), 8),
+        "mm_prefix_ranges is i32 [1, 2]; expected i32 or u32 [1, ranges, 2]",
+    );
     refused(paged(offsets, table, None, 32), "page_block_size is 32; expected the second of k's four extents");
     refused(paged(offsets, wide, None, 8), "the type of block_table is i64; expected u32 or i32");
     refused(paged(longer, table, None, 8), "the shape of seqlens_k is [3]; expected [2]");

@@ -28,7 +28,8 @@ pub struct Scores {
 }
 
 impl Scores {
-    pub const CAUSAL: Self = Self { left: None, right: Some(0), has_alibi: false, softcap: None, prefixes: [[0; 2]; 2] };
+    pub const CAUSAL: Self =
+        Self { left: None, right: Some(0), has_alibi: false, softcap: None, prefixes: [[0; 2]; 2] };
     pub const WINDOW: Self = Self { left: Some(9), right: Some(2), ..Self::CAUSAL };
 
     pub fn alibi(self) -> Self {
@@ -44,7 +45,8 @@ impl Scores {
         let bias = (0..heads * queries * keys).map(|index| {
             let (head, position, key) = (index / keys / queries, index / keys % queries + keys - queries, index % keys);
             let is_early = self.left.is_some_and(|left| key + left < position);
-            let holds_both = |&[start, end]: &[i32; 2]| [position, key].iter().all(|&n| (start..end).contains(&(n as i32)));
+            let holds_both =
+                |&[start, end]: &[i32; 2]| [position, key].iter().all(|&n| (start..end).contains(&(n as i32)));
             let is_outside = is_early || self.right.is_some_and(|right| key > position + right);
             if is_outside && !self.prefixes.iter().any(holds_both) {
                 f32::NEG_INFINITY

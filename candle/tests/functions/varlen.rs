@@ -4,7 +4,16 @@ use crate::unfused::{SCALE, SLOPES, Scores, noise, shifted};
 use candle_core::{DType, Device, Result, Tensor};
 use ferroflash_candle::*;
 
-crate::tests!(varlen, varlen_windowed, varlen_alibi, varlen_alibi_windowed, varlen_softcap, paged, prefix_ranges, falling_offsets);
+crate::tests!(
+    varlen,
+    varlen_windowed,
+    varlen_alibi,
+    varlen_alibi_windowed,
+    varlen_softcap,
+    paged,
+    prefix_ranges,
+    falling_offsets
+);
 
 /// A chunk of a prompt, a decode and a short prompt.
 const QUERIES: [u32; 4] = [0, 35, 36, 41];

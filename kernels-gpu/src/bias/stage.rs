@@ -15,7 +15,7 @@ const PIECE_BYTES: u32 = 512;
 /// The offset of the `index`th 16 bytes of a row, in a piece of 8 rows.
 #[inline]
 fn in_wide_piece(row: u32, index: u32) -> u32 {
-    64 * row + 16 * (index ^ (row & 2 | row / 4))
+    64 * row + 16 * (index ^ ((row & 2) | (row / 4)))
 }
 
 /// The same in a piece of 16 rows.

@@ -162,7 +162,7 @@ impl Verdict {
     #[inline]
     unsafe fn in_block(self) -> Self {
         arch::sync_warp();
-        let any = |vote| (arch::ballot(vote) >> (lane() / BLOCK_LANES * BLOCK_LANES)) % (1 << BLOCK_LANES) != 0;
+        let any = |vote| (arch::ballot(vote) >> (lane() / BLOCK_LANES * BLOCK_LANES)) & ((1 << BLOCK_LANES) - 1) != 0;
         Self { shows: any(self.shows), hides: any(self.hides) }
     }
 }

@@ -144,8 +144,8 @@ impl Params {
             let (row, key) = self.locate(corner, first + 32 * i as u32 + lane());
             bytes[i] = [0, 16].map(|offset| arch::load_global_x4(row + (key + offset) as u64, true));
         }
-        let nibble =
-            |x: u32| ((((x & 0x7f7f_7f7f) + 0x7f7f_7f7f | x) & 0x8080_8080) >> 7).wrapping_mul(0x1020_4080) >> 28;
+        let top_bits = |x: u32| (((x & 0x7f7f_7f7f) + 0x7f7f_7f7f) | x) & 0x8080_8080;
+        let nibble = |x: u32| (top_bits(x) >> 7).wrapping_mul(0x1020_4080) >> 28;
         let mut words = [0; 4];
         for i in 0..32 {
             words[i / 8] |= nibble(bytes[i / 8][i / 4 % 2][i % 4]) << (4 * (i % 8));

@@ -33,7 +33,9 @@ def converted(flex: Any, batch: int, heads: int) -> BlockMask:
     if is_traced(flex.kv_num_blocks):
         return convert(flex, batch, heads)
     lists = flex.kv_num_blocks, flex.kv_indices, flex.full_kv_num_blocks, flex.full_kv_indices
-    sources = list(_reachable((batch, heads, flex.seq_lengths, flex.BLOCK_SIZE, *lists, flex.mask_mod), frozenset(), set()))
+    sources = list(
+        _reachable((batch, heads, flex.seq_lengths, flex.BLOCK_SIZE, *lists, flex.mask_mod), frozenset(), set())
+    )
     stamps = [_stamp(source) for source in sources]
     kept = _conversions.get(flex)
     if kept is None or kept.stamps != stamps or _differ(kept.copies):
@@ -83,7 +85,9 @@ def _parts(value: Any, names: list[str]) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, (list, tuple, dict)):
         return list(value.values() if isinstance(value, dict) else value)
-    if isinstance(value, types.BuiltinFunctionType) or (isinstance(value, types.ModuleType) and _is_library(value.__name__)):
+    if isinstance(value, types.BuiltinFunctionType) or (
+        isinstance(value, types.ModuleType) and _is_library(value.__name__)
+    ):
         return []
     return [getattr(value, name, None) for name in names]
 

@@ -35,7 +35,7 @@ def checked(q: Tensor, k: Tensor, v: Tensor, settings: Settings, **optional: Ten
     _check_types(tensors)
     _check_shapes(tensors)
     if torch.is_grad_enabled():
-        _derivatives.refuse_slopes(tensors)
+        _derivatives.refuse_missing_gradients(tensors)
     if q.ndim == 3:
         tensors |= {name: tensors[name].unsqueeze(0) for name in ("q", "k", "v")}
     return Call(tensors, settings, q.ndim == 4)

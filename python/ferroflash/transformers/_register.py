@@ -75,8 +75,8 @@ def _judge_sourceless_classes_by_their_bases() -> None:
 def _unfit(model: Any) -> ValueError:
     return ValueError(
         f'{type(model).__name__} cannot take attn_implementation="{PUBLIC_NAME}", which needs a model that supports '
-        '"sdpa" or flash attention through AttentionInterface; use "sdpa" or "eager". For a model of several parts, a dict such '
-        f'as {{"text_config": "{PUBLIC_NAME}"}} chooses some of them'
+        '"sdpa" or flash attention through AttentionInterface; use "sdpa" or "eager". For a model of several '
+        f'parts, a dict such as {{"text_config": "{PUBLIC_NAME}"}} chooses some of them'
     )
 
 

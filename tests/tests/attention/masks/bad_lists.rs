@@ -42,8 +42,8 @@ pub fn add(suite: &mut Suite, config: Config) {
 
 fn survives(device: &Device, config: Config, case: &Case) -> Result<()> {
     let mut training = Training::<bf16>::new(device, config, case)?;
-    // SAFETY: the call's tensors are alive, and the stream is the device's own.
     let check = |training: &Training<bf16>| {
+        // SAFETY: the call's tensors are alive, and the stream is the device's own.
         Ok::<_, anyhow::Error>(unsafe { device.engine().check(&training.call.forward()?, device.stream()) })
     };
     for (name, numbers) in FLAWS {
