@@ -25,6 +25,11 @@ pub(super) fn find<'a>(images: &'a [Image], kernel: &str, kind: &str) -> Option<
 impl Image {
     /// The PTX or cubin. Its base must be among `images`.
     pub(super) fn decompress(&self, images: &[Self]) -> Result<Vec<u8>, Box<dyn Error>> {
+        let contents = self.contents(images)?;
+        Ok(if self.kind == "ptx" { super::ptx_delta::decode(&contents) } else { contents })
+    }
+
+    fn contents(&self, images: &[Self]) -> Result<Vec<u8>, Box<dyn Error>> {
         let (mut decoder, mut frame) = (FrameDecoder::new(), self.frame);
         decoder.init(&mut frame)?;
         if let Some(base) = self.base {
@@ -34,7 +39,7 @@ impl Image {
                 id: 0,
                 fse: Default::default(),
                 huf: Default::default(),
-                dict_content: base.decompress(images)?,
+                dict_content: base.contents(images)?,
                 offset_hist: [1, 4, 8],
             })?;
             decoder.force_dict(0)?;

@@ -7,6 +7,7 @@ mod gpu;
 mod images;
 mod launch;
 mod modules;
+mod ptx_delta;
 
 pub(crate) use gpu::Gpu;
 pub use images::Image;

@@ -60,19 +60,15 @@ impl<E: Element, W: Extent> BiasStage<E, W> {
     /// See the type. No earlier copy is under way.
     #[inline]
     pub unsafe fn request(self, bias: &Bias, rows: &Rows, streamed_head: Option<u32>, start: u32) {
-        match (Self::IS_USED, bias.rows.row_stride) {
-            (false, _) => (),
-            // All queries share a row.
-            (true, 0) => self.copy_with(
-                |to, from, valid| arch::cp_async_cached(to, from, valid),
-                bias,
-                rows,
-                streamed_head,
-                start,
-            ),
-            (true, _) => {
-                self.copy_with(|to, from, valid| arch::cp_async(to, from, valid), bias, rows, streamed_head, start)
-            }
+        let cached = |to, from, valid| arch::cp_async_cached(to, from, valid);
+        if !Self::IS_USED {
+            return;
+        }
+        // Queries share a row if its stride is 0. A pass over keys may lack the registers for both kinds of copy.
+        if bias.rows.row_stride == 0 || streamed_head.is_some() && W::N <= 64 {
+            self.copy_with(cached, bias, rows, streamed_head, start)
+        } else {
+            self.copy_with(|to, from, valid| arch::cp_async(to, from, valid), bias, rows, streamed_head, start)
         }
     }
 

@@ -5,6 +5,8 @@ mod compile;
 mod entry;
 mod images;
 mod patch;
+#[path = "../../../host/src/cuda/ptx_delta.rs"]
+mod ptx_delta;
 mod traps;
 
 pub use compile::Compiler;
@@ -34,6 +36,7 @@ pub struct Options {
 
 struct Built {
     assembly: Assembly,
+    encoded_ptx: Vec<u8>,
     /// Each fails the build.
     traps: Vec<String>,
     /// These are only printed.
@@ -83,13 +86,13 @@ pub fn build(options: &Options) -> Result<()> {
             let spills = logs.iter().map(|(cpu, log)| (cpu, traps::spilled_bytes(log))).filter(|&(_, bytes)| bytes > 0);
             notes.extend(spills.map(|(cpu, bytes)| format!("spills {bytes} bytes on {cpu}")));
         }
-        Ok(Built { assembly, traps, notes })
+        Ok(Built { encoded_ptx: ptx_delta::encode(&assembly.ptx), assembly, traps, notes })
     };
     // Kernels differ widely in how long they take, so each is a task of its own.
     let results: Vec<Result<_>> = chosen.par_iter().with_max_len(1).map(build).collect();
     let mut problems = report(&chosen, &results);
     let sound = chosen.iter().zip(&results).filter_map(|(kernel, result)| match result {
-        Ok(Built { assembly, traps, .. }) if traps.is_empty() => Some((kernel.name.as_str(), assembly)),
+        Ok(built) if built.traps.is_empty() => Some((kernel.name.as_str(), built)),
         _ => None,
     });
     problems.extend(store(&all, &sound.collect(), options)?);
@@ -98,7 +101,7 @@ pub fn build(options: &Options) -> Result<()> {
 }
 
 /// Updates each folder of images, and returns its problems. The kernels that are not among `built` stay as they are.
-fn store(kernels: &[Kernel], built: &BTreeMap<&str, &Assembly>, options: &Options) -> Result<Vec<String>> {
+fn store(kernels: &[Kernel], built: &BTreeMap<&str, &Built>, options: &Options) -> Result<Vec<String>> {
     let mut folders = vec![(Purpose::Product, embedded_folder()), (Purpose::Test, test_folder())];
     if options.experiments && !options.check {
         folders.push((Purpose::Experiment, extra_folder()));
@@ -107,11 +110,11 @@ fn store(kernels: &[Kernel], built: &BTreeMap<&str, &Assembly>, options: &Option
     for (purpose, folder) in folders {
         let mut images = BTreeMap::new();
         for kernel in kernels.iter().filter(|kernel| kernel.purpose == purpose) {
-            let assembly = built.get(kernel.name.as_str());
+            let built = built.get(kernel.name.as_str());
             let image = |kind| Image { kernel: kernel.name.clone(), kind };
-            images.insert(image("ptx"), assembly.map(|assembly| assembly.ptx.as_bytes().to_vec()));
+            images.insert(image("ptx"), built.map(|built| built.encoded_ptx.clone()));
             if kernel.family.embeds_cubin {
-                images.insert(image("cubin"), assembly.map(|assembly| assembly.cubin.clone()));
+                images.insert(image("cubin"), built.map(|built| built.assembly.cubin.clone()));
             }
         }
         problems.extend(images::update(&folder, images, options.check)?);
@@ -141,7 +144,7 @@ fn report(kernels: &[&Kernel], results: &[Result<Built>]) -> Vec<String> {
     for (kernel, result) in kernels.iter().zip(results) {
         let Kernel { name, threads, shared_bytes, .. } = kernel;
         let (registers, notes, problems) = match result {
-            Ok(Built { assembly, traps, notes }) => (traps::registers(&assembly.log), &notes[..], traps.clone()),
+            Ok(Built { assembly, traps, notes, .. }) => (traps::registers(&assembly.log), &notes[..], traps.clone()),
             Err(error) => (None, &[][..], vec![format!("{error:#}")]),
         };
         let registers = registers.map_or("-".to_owned(), |count| count.to_string());
