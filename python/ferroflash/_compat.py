@@ -127,3 +127,10 @@ def below_node(operator: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:
         return below_autograd(operator, keys, arguments)
     with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
         return below_autograd(operator, keys, arguments)
+
+
+def indexing_by_tensors() -> Any:
+    """A mode under which `x[i]` takes an `i` that vmap has batched, as FlexAttention's `mask_mod`s need."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex  # It imports the compiler.
+
+    return TransformGetItemToIndex()

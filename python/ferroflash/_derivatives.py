@@ -55,13 +55,17 @@ def _save_forward(operator: Operator, ctx: Any, arguments: tuple[Any, ...], resu
     ctx.set_materialize_grads(False)
 
 
-def _forward_gradients(
-    operator: Operator, ctx: Any, dout: Tensor | None, dlse: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    _, *needs = ctx.needs_input_grad
-    with_dbias = any(is_needed and name in BIASES for name, is_needed in zip(operator.inputs, needs, strict=False))
-    gradients = through_operator(*saved(ctx, dout, dlse), with_dbias)
-    return None, *map(gradients.get, operator.inputs), *[None] * (len(needs) - len(operator.inputs))
+def _gradients_of(operator: Operator) -> Callable[..., Any]:
+    """Compiled autograd needs a plain function."""
+    names = operator.inputs
+
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, *needs = ctx.needs_input_grad
+        with_dbias = any(is_needed and name in BIASES for name, is_needed in zip(names, needs, strict=False))
+        gradients = through_operator(*saved(ctx, dout, dlse), with_dbias)
+        return None, *map(gradients.get, names), *[None] * (len(needs) - len(names))
+
+    return backward
 
 
 def _refusal(name: str, reason: str) -> Callable[..., Any]:
@@ -96,7 +100,7 @@ def _register(operator: Operator, backward: Callable[..., Any], keep: Callable[.
 
 def register() -> None:
     for operator in _library.both(_library.forward):
-        _register(operator, partial(_forward_gradients, operator), partial(_save_forward, operator))
+        _register(operator, _gradients_of(operator), partial(_save_forward, operator))
     for plain, reason in [
         (_library.backward, "attention has no second derivative"),
         (_library.forward_fp8, "attention in e4m3 has no gradient"),

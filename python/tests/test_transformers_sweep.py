@@ -39,8 +39,10 @@ RECENT = {
     # Their image tokens see ahead.
     **dict.fromkeys(["gemma3", "paligemma"], SEER),
     # They do not support flash attention, and have a bias, chunks, selected keys or a mask of their own.
-    **dict.fromkeys(["t5", "llama4_text", "deepseek_v32", "lfm2_vl"], GENERATOR),
-    **dict.fromkeys(["beit", "swin", "siglip2"], PLAIN),
+    **dict.fromkeys(["t5", "deepseek_v32", "lfm2_vl"], GENERATOR),
+    # Its static cache fails with "eager" too.
+    "llama4_text": DECODER - {"static"},
+    **dict.fromkeys(["beit", "swin", "siglip2", "sam"], PLAIN),
 }
 IS_RECENT = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._block_mask import FULL, BlockMask
-from .._compat import is_traced
+from .._compat import indexing_by_tensors, is_traced
 
 # What FlexAttention's lists say of a block.
 _UNLISTED, _PARTIAL, _WHOLE = range(3)
@@ -62,7 +62,7 @@ def _states(flex: Any) -> Tensor:
 def _varying(flex: Any, batch: int, heads: int, states: Tensor) -> list[int]:
     """The extents of the batch and the heads. As in FlexAttention, `mask_mod` may read one that the lists lack."""
     # vmap does not copy a result along an axis that it does not depend on.
-    sample = _create_mask(flex.mask_mod, batch, heads, 1, 1, states.device)
+    sample = _create_mask(flex.mask_mod, (batch, heads, 1, 1), states.device)
     return [extent if sample.stride(axis) else states.shape[axis] for axis, extent in enumerate((batch, heads))]
 
 
@@ -94,10 +94,13 @@ def _evaluated(flex: Any, states: Tensor, places: list[Tensor], size: int) -> Te
         shown: Tensor = (state == _WHOLE) | (state == _PARTIAL) & flex.mask_mod(batch, head, query, key)
         return shown
 
-    return _create_mask(shows, batches.shape[0], 1, size, size, states.device).reshape(-1, size)
+    return _create_mask(shows, (batches.shape[0], 1, size, size), states.device).reshape(-1, size)
 
 
-def _create_mask(*arguments: Any) -> Tensor:
-    from torch.nn.attention.flex_attention import create_mask  # It imports the compiler.
-
-    return create_mask(*arguments)
+def _create_mask(rule: Any, extents: tuple[int, int, int, int], device: torch.device) -> Tensor:
+    """As FlexAttention's `create_mask`, which PyTorch 2.7 cannot compile with a local function."""
+    for axis in reversed(range(4)):
+        rule = torch.vmap(rule, tuple(0 if other == axis else None for other in range(4)))
+    with indexing_by_tensors():
+        mask: Tensor = rule(*(torch.arange(extent, device=device) for extent in extents))
+    return mask

@@ -16,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PretrainedC
 from ._admission import is_bystander, is_fit, note_part
 from ._attention import attention
 from ._flash_paths import keep_flash_paths
+from ._layer_tables import extend_layer_tables, switch_layers
 from ._mask import NEED_TENSORS, make_mask
 
 PUBLIC_NAME, NAME = "ferroflash", "ferro"
@@ -92,6 +93,7 @@ def _admit(model: Any) -> bool:
     if not model._supports_flash_attn:
         NEED_TENSORS.add(model.config.model_type)
     keep_flash_paths(type(model), NAME)
+    extend_layer_tables(type(model), NAME)
     return True
 
 
@@ -111,6 +113,15 @@ def _check_on_construction() -> None:
     PreTrainedModel._check_and_adjust_attn_implementation = choose
 
 
+def _switch_copies(parts: list[Any]) -> None:
+    """transformers overlooks a part that has a copy of its parent's config, as T5's two stacks do."""
+    for parent in parts:
+        for part in parent.children():
+            is_copy = isinstance(part, PreTrainedModel) and type(part.config) is type(parent.config)
+            if is_copy and NAME in (part.config._attn_implementation, parent.config._attn_implementation):
+                part.config._attn_implementation_internal = parent.config._attn_implementation
+
+
 def _check_on_switching() -> None:
     """transformers checks only the outermost model, and only warns if nothing can be switched."""
     original = PreTrainedModel.set_attn_implementation
@@ -121,6 +132,7 @@ def _check_on_switching() -> None:
         parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
         before = [(config, config._attn_implementation) for part in parts for config in _with_sub_configs(part.config)]
         original(model, choice, *args, **kwargs)
+        _switch_copies(parts)
         switched = [part for part in parts if part.config._attn_implementation == NAME]
         try:
             if choice == NAME and not switched:
@@ -132,5 +144,7 @@ def _check_on_switching() -> None:
             for config, name in before:
                 config._attn_implementation_internal = name
             raise
+        for part in parts:
+            switch_layers(part, NAME)
 
     PreTrainedModel.set_attn_implementation = switch

@@ -52,6 +52,7 @@ ALWAYS = {
     "mamba_d_ssm": 128,
     "mm_tokens_per_image": 4,
 }
+SAM_ENCODER = {"output_channels": 64, "num_pos_feats": 32, "window_size": 3, "global_attn_indexes": [1]}
 BY_TYPE = {
     "bert-generation": {"is_decoder": True},
     "esm": {"pad_token_id": 1},
@@ -60,8 +61,13 @@ BY_TYPE = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "hrm_text": {"prefix_lm": False},
     "lfm2_moe": {"layer_types": ["full_attention", "conv"]},
+    **{kind: {"decoder_start_token_id": 0} for kind in ("t5", "mt5")},
+    "sam_vision_model": SAM_ENCODER,
+    "sam_hq_vision_model": SAM_ENCODER,
+    "swin": {"depths": [2, 2], "num_heads": [2, 4], "window_size": 2},
 }
 DERIVED = "out_features", "out_indices", "stage_names", "_out_features", "_out_indices", "per_layer_config"
+DERIVED += ("image_embedding_size",)
 MULTIMODAL_ROPE = "vl_", "glm4v", "glm_image", "cosmos3", "qwen3_5", "glm_ocr", "omni_text"
 
 

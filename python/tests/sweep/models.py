@@ -70,3 +70,5 @@ def _randomise(name, weights):
     else:
         is_experts = weights.ndim == 3 and "conv" not in name
         weights.normal_(0, 1.2 * (weights.shape[-1] if is_experts else weights[0].numel()) ** -0.5)
+        if name.endswith("Attention.q.weight"):
+            weights.mul_(32**-0.5)  # T5 and its kin keep the softmax scale in these weights.

@@ -133,7 +133,7 @@ fn bad_files_are_refused_and_the_output_is_kept() {
         (whole[..whole.len() - 1].to_vec(), &["truncated"]),
         (b"some other kind of file".to_vec(), &["not a safetensors file"]),
         (with_q_and_k([]), &["no tensor `v`"]),
-        (with_q_and_k([v(), zeros("bias", Dtype::F32, &[2])]), &["unknown tensor `bias`"]),
+        (with_q_and_k([v(), zeros("gain", Dtype::F32, &[2])]), &["unknown tensor `gain`"]),
         (with_q_and_k([v(), zeros("dout", Dtype::F32, &[2])]), &["`dout`", "four axes"]),
         (with_q_and_k([v(), zeros("sinks", Dtype::F32, &[3])]), &["shape of sinks is [3]"]),
         (with_q_and_k([v(), zeros("alibi_slopes", Dtype::F16, &[2])]), &["`alibi_slopes`", "F32"]),
