@@ -78,8 +78,8 @@ pub struct Rotary<T> {
 }
 
 impl<T> Rotary<T> {
-    /// Rotates the pairs of columns `(2t, 2t + 1)` among the first `r`, a multiple of 16. Both tables are
-    /// (positions, r / 2), in the type of `q`. A position past their end takes their last row.
+    /// Rotates the pairs of columns `(2t, 2t + 1)` among the first `r`, an even number. Both tables are
+    /// (positions, r / 2), in f32 or the type of `q`. A position past their end takes their last row.
     pub fn interleaved(cos: impl Into<T>, sin: impl Into<T>) -> Self {
         Self { cos: cos.into(), sin: sin.into(), interleaved: true }
     }

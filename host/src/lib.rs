@@ -46,10 +46,12 @@ pub mod raw;
 pub mod reference;
 mod safe;
 mod sizes;
+mod write;
 #[doc(hidden)]
 pub mod testing;
 
 pub use block_mask::BlockMask;
+pub use write::NewTokens;
 pub use cache::{Cache, Rotary};
 #[doc(hidden)]
 pub use cuda::driver;

@@ -8,6 +8,9 @@ use ferroflash_kernels::backward::dbias::Target;
 use ferroflash_kernels::params::{Descale, Tensor};
 use ferroflash_kernels::variants::Masking;
 
+/// The widest heads of the main and the decoding kernels.
+pub(crate) const NARROW_DIM: usize = 256;
+
 /// One of Q, K, V and the output. Strides count bytes, and the last axis is contiguous.
 ///
 /// The address and the strides are multiples of 16, and the strides are under 2^40. An axis of extent 1 has
@@ -15,7 +18,7 @@ use ferroflash_kernels::variants::Masking;
 pub(crate) type Operand = Tensor;
 
 /// A forward pass whose arguments are consistent. The queries are `F16`, `Bf16` or `E4m3`, and both dims are
-/// multiples of 8, or in e4m3 of 16, up to 256.
+/// multiples of 8, or in e4m3 of 16, up to 512. In MLA the head dim may also count the latent.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {
     pub sizes: Sizes,
@@ -49,6 +52,18 @@ pub(crate) struct Problem {
     /// A probability above 0, and the address of the seed and the offset.
     pub dropout: Option<(f32, u64)>,
     pub masks: Masks,
+    pub mla: Option<Mla>,
+    /// The rows of each query's list of slots.
+    pub indices: Option<Operand>,
+}
+
+/// How a forward pass gives keys that contain their values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mla {
+    /// `q` and `k` are only the further columns, and this meets the values.
+    Qv(Operand),
+    /// `v` is a view of the first columns of `k`.
+    ValuesInKeys,
 }
 
 impl Problem {
@@ -59,6 +74,11 @@ impl Problem {
             _ if self.has_custom_mask() => Masking::Custom,
             _ => Masking::Window,
         }
+    }
+
+    /// Whether only the wide kernels can run its forward pass.
+    pub fn is_wide(&self) -> bool {
+        self.sizes.head_dim.max(self.sizes.value_dim) > NARROW_DIM || self.mla.is_some() || self.indices.is_some()
     }
 
     /// Whether the blocks that a tile visits may differ from those of the window.
@@ -84,6 +104,8 @@ pub(crate) struct Append {
     pub k: Operand,
     pub v: Operand,
     pub rotary: Option<Rotary>,
+    /// Whether writing the keys writes the values too.
+    pub has_values_in_keys: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -94,6 +116,7 @@ pub(crate) struct Rotary {
     pub positions: usize,
     pub dim: usize,
     pub interleaved: bool,
+    pub is_f32: bool,
 }
 
 /// What a backward pass has beyond its forward [`Problem`], whose output and LSE it reads.

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use ferroflash_emulator::TensorMapSpec;
-use ferroflash_kernels::variants::Kernel;
+use ferroflash_kernels::variants::{Family, Kernel};
 
 /// An ordered stream of work. Whoever makes one vouches for the memory that the work touches.
 pub(crate) trait Queue {
@@ -18,6 +18,14 @@ pub(crate) trait Queue {
     /// As [`Queue::launch`], for a kernel that waits for the one before it by itself, and so may start sooner.
     fn launch_early<P: Copy>(&mut self, kernel: &'static Kernel, grid: u32, params: &P) -> Result<()> {
         self.launch(kernel, grid, params)
+    }
+
+    /// [`Queue::launch_early`] if the kernel is Hopper's, and otherwise [`Queue::launch`].
+    fn launch_promptly<P: Copy>(&mut self, kernel: &'static Kernel, grid: u32, params: &P) -> Result<()> {
+        match kernel.family {
+            Family::Sm90 => self.launch_early(kernel, grid, params),
+            Family::Sm80 => self.launch(kernel, grid, params),
+        }
     }
 }
 

@@ -17,7 +17,7 @@ pub(crate) struct Sizes {
     pub packed: bool,
     pub batch: usize,
     pub seqlen_q: usize,
-    /// In a cache, the slots of one sequence.
+    /// In a cache, the slots of one sequence. With indices, the places in a list.
     pub seqlen_k: usize,
     pub heads: usize,
     /// Divides `heads`.
@@ -30,9 +30,16 @@ pub(crate) struct Sizes {
     pub appended: usize,
     /// The positions of rotary embedding, and the columns that it rotates.
     pub rotary: Option<[usize; 2]>,
+    pub has_qv: bool,
+    pub has_indices: bool,
 }
 
 impl Sizes {
+    /// The terms of a dot product.
+    pub fn score_dim(&self) -> usize {
+        self.head_dim + if self.has_qv { self.value_dim } else { 0 }
+    }
+
     pub fn out(&self) -> Shape<4> {
         self.shape([self.batch, self.seqlen_q, self.heads, self.value_dim])
     }

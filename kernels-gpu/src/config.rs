@@ -70,6 +70,8 @@ pub struct Variant {
     pub blocks: u32,
     /// Whether it has the registers for a paged cache.
     pub reads_pages: bool,
+    /// Whether a further warpgroup of Hopper's loads the keys and values with `cp.async`, and widens those in e4m3.
+    pub gathers: bool,
     /// Whether it applies dropout. One that takes custom masks also runs without.
     pub drops: bool,
     pub masking: Masking,
@@ -130,6 +132,8 @@ impl Variant {
                 assert!(self.blocks == 1 && self.stages >= 2 && self.query_stages >= 1, "one CTA with its stages");
                 let sums_early = matches!(self.row_sum, RowSum::Vector | RowSum::Rounded);
                 assert!(!self.drops || sums_early, "the row sum must be taken before dropout");
+                assert!(!self.gathers || self.head_dim == self.value_dim, "the same code gathers keys and values");
+                assert!(!self.gathers || !self.masking.has_bias(), "the keys' descale would reach the bias");
                 assert!(!is_grouped, "the group maximum is for mma.sync");
                 assert!(!is_fp8 || !self.reads_pages, "e4m3 values are transposed, and so not paged");
                 assert!(
@@ -159,6 +163,8 @@ pub(crate) trait Config {
     const IS_HOPPER: bool;
     const IS_FP8: bool = Self::Element::BYTES == 1;
     const IS_CUSTOM: bool = Self::VARIANT.masking.is_custom();
+    /// Whether its keys and values may have descales.
+    const IS_SCALED: bool = Self::IS_FP8 || Self::VARIANT.gathers;
     const HAS_BIAS: bool = Self::VARIANT.masking.has_bias();
     type Element: Storage;
     type HeadDim: Extent;

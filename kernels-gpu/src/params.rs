@@ -60,7 +60,7 @@ pub struct Forward {
     pub box_keys: u32,
     /// 0, which the compilers cannot know.
     pub zero: u32,
-    /// Only kernels whose keys are e4m3 read it.
+    /// Only kernels whose keys may be e4m3 read it.
     pub fp8: Fp8,
     /// Only kernels whose [`Masking`](crate::variants::Masking) has them read these.
     pub custom: CustomMask,
@@ -77,9 +77,17 @@ pub struct Fp8 {
     pub writes_bf16: u32,
     /// With e4m3 queries: where the transposed values are.
     pub slots: Slots,
+    /// In a kernel that gathers: 1 if the keys and values are e4m3, which it then widens.
+    pub widens: u32,
 }
 
 impl Forward {
+    /// The keys with their columns if `which` is 0, and the values if it is 1.
+    #[inline]
+    pub(crate) fn cached(&self, which: u32) -> (Tensor, u32) {
+        if which == 0 { (self.k, self.head_dim) } else { (self.v, self.value_dim) }
+    }
+
     /// The score mod of a tile whose keys are of type `S`.
     ///
     /// # Safety

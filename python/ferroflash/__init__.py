@@ -16,6 +16,7 @@ from ._kvcache import flash_attn_with_kvcache
 from ._native import __version__
 from ._quantize import quantize
 from ._sdpa import scaled_dot_product_attention
+from ._write import write_kvcache
 
 __all__ = [
     "BlockMask",
@@ -32,4 +33,5 @@ __all__ = [
     "flex_attention",
     "quantize",
     "scaled_dot_product_attention",
+    "write_kvcache",
 ]

@@ -5,15 +5,15 @@ from torch import Tensor
 
 from ._arguments import BIASES, BLOCK_LISTS, DESCALES, E4M3, Tensors
 
-_LARGEST_DIM = 256
+_LARGEST_DIM = 512
 # Addresses, strides and dims are multiples of this many bytes.
 _ALIGNMENT = 16
 
 _KEY_WIDE = ("q", "k", "k_cache", "dq", "dk")
-_VALUE_WIDE = ("v", "v_cache", "out", "dout", "dv")
+_VALUE_WIDE = ("v", "v_cache", "qv", "out", "dout", "dv")
 _INDICES = (
     *("cu_seqlens_q", "cu_seqlens_k", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table"),
-    *("key_ranges", *BLOCK_LISTS[:-1]),
+    *("indices", "key_ranges", *BLOCK_LISTS[:-1]),
 )
 _PER_HEAD = ("alibi_slopes", "sinks", *DESCALES)
 
@@ -24,7 +24,7 @@ def conform(tensors: Tensors, results: tuple[str, ...]) -> Tensors:
     conformed = dict(tensors)
     for group in (_KEY_WIDE, _VALUE_WIDE):
         conformed |= _padded({name: tensors[name] for name in group if name in tensors}, results)
-    return {name: _usable(name, tensor, tensors["q"].dtype) for name, tensor in conformed.items()}
+    return {name: usable(name, tensor, tensors["q"].dtype) for name, tensor in conformed.items()}
 
 
 def _check_rotary(tensors: Tensors) -> None:
@@ -46,7 +46,7 @@ def _padded(group: Tensors, results: tuple[str, ...]) -> Tensors:
     }
 
 
-def _usable(name: str, tensor: Tensor, of_queries: torch.dtype) -> Tensor:
+def usable(name: str, tensor: Tensor, of_queries: torch.dtype) -> Tensor:
     if name == "mask":
         if tensor.dtype != torch.bool:
             raise TypeError(f"the type of mask is {tensor.dtype}; expected torch.bool. Pass numbers to add as bias")

@@ -55,7 +55,7 @@ def attend_to_cache(
     elif "q_descale" in tensors:
         raise ValueError(f"q_descale is given for a tensor of {q.dtype}; expected it only for one of e4m3")
     elif cache.dtype is E4M3:
-        tensors = _autocast(tensors, ("q", "k", "v", "rotary_cos", "rotary_sin"))
+        tensors = _autocast(tensors, ("q", "qv", "k", "v", "rotary_cos", "rotary_sin"))
     is_cast = cache.dtype is not E4M3 and _ops.autocast_type(q) is not None
     _out_dtype(cache.dtype if is_cast else tensors["q"].dtype, out_dtype, out)
     return _ops.attend_to_cache(tensors, settings, serving, with_lse, out)
@@ -65,9 +65,9 @@ def _widened(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     cache, offsets = tensors["k_cache"], tensors.get("cu_seqlens_q")
     kv_heads = cache.shape[-2] if cache.dim() > 1 else 0
     wide = {name: tensor for name, tensor in tensors.items() if name != "q_descale"}
-    for name in ("q", "k", "v"):
+    for name in ("q", "qv", "k", "v"):
         if name in tensors and tensors[name].dtype is E4M3:
-            wide[name] = widen(name, tensors[name], tensors.get(f"{name}_descale"), kv_heads, offsets, dtype)
+            wide[name] = widen(name, tensors[name], tensors.get(f"{name[0]}_descale"), kv_heads, offsets, dtype)
     return wide
 
 

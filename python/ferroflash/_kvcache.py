@@ -34,6 +34,8 @@ def flash_attn_with_kvcache(
     cu_seqlens_q: Tensor | None = None,
     max_seqlen_q: int | None = None,
     batch_invariant: bool = False,
+    qv: Tensor | None = None,
+    indices: Tensor | None = None,
     key_ranges: Tensor | None = None,
     mask: Tensor | None = None,
     block_mask: BlockMask | None = None,
@@ -59,6 +61,10 @@ def flash_attn_with_kvcache(
 
     The caches may be `torch.float8_e4m3fn`, with descales as in `flash_attn_func`. Appending divides by them.
     Masks and bias are as there too. Their keys count from each sequence's first, and those past their end are hidden.
+
+    For MLA, `v_cache` is a view of the first columns of `k_cache`. Or `qv` is the part of the query that meets the
+    values, and `q` and `k_cache` have only the other columns. `indices` (batch, seqlen_q, places) lists the slots that
+    each query sees, counted through all pages, with -1 for none. It takes the place of the lengths and the table.
     """
     if not (isinstance(q, Tensor) and isinstance(k_cache, Tensor) and isinstance(v_cache, Tensor)):
         require_tensors(q=q, k_cache=k_cache, v_cache=v_cache)
@@ -76,6 +82,8 @@ def flash_attn_with_kvcache(
             ("cache_leftpad", cache_leftpad),
             ("block_table", block_table),
             ("cu_seqlens_q", cu_seqlens_q),
+            ("qv", qv),
+            ("indices", indices),
             ("alibi_slopes", alibi_slopes),
             ("sinks", sinks),
             ("q_descale", q_descale),
@@ -87,7 +95,8 @@ def flash_attn_with_kvcache(
     if not (key_ranges is None and mask is None and block_mask is None and bias is None and relative_bias is None):
         tensors.update(mask_tensors(key_ranges, mask, block_mask, bias, relative_bias))
     is_list = isinstance(cache_seqlens, Tensor) and cache_seqlens.dim()
-    tensors["cache_seqlens"] = cache_seqlens if is_list else _equal_lengths(cache_seqlens, tensors)
+    if indices is None or cache_seqlens is not None:
+        tensors["cache_seqlens"] = cache_seqlens if is_list else _equal_lengths(cache_seqlens, tensors)
     settings = settle(0.0, softmax_scale, causal, window_size, softcap, softmax, arch, sm_margin)
     # Reading a tensor's value would wait for the device.
     longest = None if isinstance(max_seqlen_q, Tensor) else max_seqlen_q

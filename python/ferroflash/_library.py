@@ -2,7 +2,7 @@
 
 An operator takes tensors, then the settings, then scalars of its own. A schema may only gain arguments that come last
 and have defaults, so the last of the settings, `sm_margin`, follows those scalars. Each operator has a
-twin named NAME_masked, which takes masks and a bias after the other tensors.
+twin named NAME_masked, which takes masks and a bias after the other tensors, and over a cache `qv` and `indices` too.
 """
 
 from collections.abc import Callable
@@ -22,6 +22,7 @@ _CACHED = (
     *("q", "k_cache", "v_cache", "cache_seqlens", "k", "v", "rotary_cos", "rotary_sin"),
     *("cache_batch_idx", "cache_leftpad", "block_table", "cu_seqlens_q", "alibi_slopes", "sinks", *DESCALES[1:]),
 )
+_OF_TWINS = (*MASKS, "qv", "indices")
 _SCHEMA_TYPES = {float: "float", float | None: "float?", int: "SymInt", int | None: "SymInt?", bool: "bool", str: "str"}
 
 
@@ -59,7 +60,7 @@ class Operator:
         torch.library.register_fake(self.overload, lambda *given: fake(*self.split(given)), lib=LIBRARY)
 
     def __call__(self, tensors: Tensors, settings: Settings, *scalars: object) -> Any:
-        if self.masked is not None and any(name in MASKS for name in tensors):
+        if self.masked is not None and any(name in _OF_TWINS for name in tensors):
             return self.masked(tensors, settings, *scalars)
         *others, margin = settings  # PyTorch 2.7's compiler cannot slice a named tuple.
         return self.overload(*[tensors.get(name) for name in self.inputs], *others, *scalars, sm_margin=margin)
@@ -74,7 +75,7 @@ class Operator:
 
 def _with_twin(name: str, inputs: tuple[str, ...], of_twin: dict[str, Any] | None = None, **options: Any) -> Operator:
     operator = Operator(name, inputs, **options)
-    operator.masked = Operator(f"{name}_masked", (*inputs, *MASKS), **options | (of_twin or {}))
+    operator.masked = Operator(f"{name}_masked", **{"inputs": (*inputs, *MASKS)} | options | (of_twin or {}))
     return operator
 
 
@@ -125,8 +126,9 @@ def _over_cache(name: str, mutated: tuple[str, ...]) -> Operator:
     def fake(tensors: Tensors, *_: object) -> tuple[Tensor, Tensor]:
         return _fake_results(tensors["q"], tensors["v_cache"], CONTIGUOUS)
 
-    scalars = _fields(Serving)
-    return _with_twin(name, _CACHED, required=_CACHED[:4], scalars=scalars, real=real, fake=fake, mutated=mutated)
+    options: dict[str, Any] = {"scalars": _fields(Serving), "real": real, "fake": fake, "mutated": mutated}
+    of_twin = {"inputs": (*_CACHED, *_OF_TWINS), "required": _CACHED[:3]}
+    return _with_twin(name, _CACHED, of_twin, required=_CACHED[:4], **options)
 
 
 forward = _with_twin(

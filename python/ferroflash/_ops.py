@@ -51,7 +51,7 @@ def attend_to_cache(
     """Has no backward pass: a gradient that reaches it raises."""
     is_direct = is_eager(tensors, out)
     if autocast_type(tensors["q"]) and tensors["k_cache"].dtype is not E4M3:
-        tensors = cast(tensors, ("q", "k", "v", "rotary_cos", "rotary_sin"), tensors["k_cache"].dtype)
+        tensors = cast(tensors, ("q", "qv", "k", "v", "rotary_cos", "rotary_sin"), tensors["k_cache"].dtype)
     if out is not None:
         check_written(out, tensors, tensors["v_cache"], tensors["q"].dtype)
     if is_direct and not needs_gradient(tensors):

@@ -85,7 +85,7 @@ def _run(
     except (TypeError, ValueError) as error:
         log.debug("trying copies, since %s", error)
     usable = conform(tensors, results)
-    arguments_of_copies = (_with_scale(arguments[0], tensors["q"]), *arguments[1:])
+    arguments_of_copies = (_with_scale(arguments[0], tensors["q"], tensors.get("qv")), *arguments[1:])
     try:
         run(method, usable, arguments_of_copies)
     except OverlapError:
@@ -96,8 +96,8 @@ def _run(
             tensors[name].copy_(usable[name][..., : tensors[name].shape[-1]])
 
 
-def _with_scale(settings: Settings, q: Tensor) -> Settings:
+def _with_scale(settings: Settings, q: Tensor, qv: Tensor | None) -> Settings:
     """Spells out the default scale, which padding would change."""
     if settings.softmax_scale is None and q.dim() and q.shape[-1]:
-        return settings._replace(softmax_scale=q.shape[-1] ** -0.5)
+        return settings._replace(softmax_scale=(q.shape[-1] + (0 if qv is None else sum(qv.shape[-1:]))) ** -0.5)
     return settings

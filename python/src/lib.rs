@@ -73,6 +73,13 @@ impl Engine {
         self.launch(tensors.py(), &guarded(|| self.engine.prepare(&call))?, report)
     }
 
+    fn write_cache(&self, tensors: &Named) -> PyResult<()> {
+        let (new, k_cache, v_cache) = self.reader.read(tensors, false)?.writing()?;
+        let stream = self.stream(tensors.py())?;
+        // SAFETY: the tensors are live and on the engine's device, whose current stream this is.
+        tensors.py().detach(|| guarded(|| unsafe { self.engine.write_cache(&new, k_cache, v_cache, stream) }))
+    }
+
     fn build_block_mask(&self, tensors: &Named) -> PyResult<()> {
         let ((mask, into), stream) = (self.reader.read(tensors, false)?.building()?, self.stream(tensors.py())?);
         // SAFETY: the tensors are live and on the engine's device, whose current stream this is. The lists are new.

@@ -4,7 +4,7 @@ use crate::arguments::{Serving, Settings};
 use crate::error::{OverlapError, exception};
 use ferroflash::inputs::{Inputs, OptionalInputs};
 use ferroflash::raw::{Backward, Forward, View};
-use ferroflash::{BlockMask, Cache, Rotary};
+use ferroflash::{BlockMask, Cache, NewTokens, Rotary};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -37,15 +37,8 @@ impl Tensors {
         if settings.dropout_p != 0.0 {
             return Err(PyValueError::new_err(format!("dropout_p is {}; expected 0 with a cache", settings.dropout_p)));
         }
-        let mut cache = Cache::new(self.need("cache_seqlens")?);
-        let mut add = |name, with: fn(Cache<View>, View) -> Cache<View>| {
-            cache = self.get(name).map_or(cache, |list| with(cache, list));
-        };
-        add("cu_seqlens_q", Cache::packed);
-        add("block_table", Cache::block_table);
-        add("cache_batch_idx", Cache::batch_idx);
-        add("cache_leftpad", Cache::leftpad);
-        inputs.optional.cache = Some(cache);
+        inputs.optional.cache = self.cache()?;
+        (inputs.optional.qv, inputs.optional.indices) = (self.get("qv"), self.get("indices"));
         inputs.optional.rotary = self.pair(["rotary_cos", "rotary_sin"])?.map(|[cos, sin]| {
             if serving.is_interleaved { Rotary::interleaved(cos, sin) } else { Rotary::halves(cos, sin) }
         });
@@ -53,6 +46,34 @@ impl Tensors {
         let options = settings.options.splits(splits).batch_invariant(batch_invariant).max_seqlen_q(max_seqlen_q);
         let call = Forward::from_inputs(inputs, self.need("out")?).lse(self.get("lse")).options(options);
         Ok(if appends { call.append_to(self.need("k_cache")?, self.need("v_cache")?) } else { call })
+    }
+
+    /// Indices take the place of a cache's lists.
+    fn cache(&self) -> PyResult<Option<Cache<View>>> {
+        type With = fn(Cache<View>, View) -> Cache<View>;
+        let lists: [(&str, With); 4] = [
+            ("cu_seqlens_q", Cache::packed),
+            ("block_table", Cache::block_table),
+            ("cache_batch_idx", Cache::batch_idx),
+            ("cache_leftpad", Cache::leftpad),
+        ];
+        if self.get("indices").is_some() {
+            let mut others = lists.map(|(name, _)| name).into_iter().chain(["cache_seqlens", "k"]);
+            let refusal = |name| PyValueError::new_err(format!("{name} is given beside indices; expected None"));
+            return others.find(|name| self.get(name).is_some()).map_or(Ok(None), |name| Err(refusal(name)));
+        }
+        let add = |cache, (name, with): (&str, With)| self.get(name).map_or(cache, |list| with(cache, list));
+        Ok(Some(lists.into_iter().fold(Cache::new(self.need("cache_seqlens")?), add)))
+    }
+
+    /// Tokens to write by their slots, and the caches.
+    pub fn writing(&self) -> PyResult<(NewTokens<View>, View, Option<View>)> {
+        let k = self.need("k")?;
+        let mut new = NewTokens::new(self.need("slot_mapping")?, k);
+        new = self.get("v").map_or(new, |v| new.values(v));
+        new = self.descale("k_descale", &k)?.map_or(new, |descale| new.k_descale(descale));
+        new = self.descale("v_descale", &k)?.map_or(new, |descale| new.v_descale(descale));
+        Ok((new, self.need("k_cache")?, self.get("v_cache")))
     }
 
     /// A caller may give any tensor for the output. Views that are interleaved without meeting count too.

@@ -41,6 +41,8 @@ pub struct OptionalInputs<T> {
     pub block_mask: Option<BlockMask<T>>,
     pub bias: Option<T>,
     pub relative_bias: Option<T>,
+    pub qv: Option<T>,
+    pub indices: Option<T>,
 }
 
 impl<T> OptionalInputs<T> {
@@ -57,6 +59,8 @@ impl<T> OptionalInputs<T> {
         block_mask: None,
         bias: None,
         relative_bias: None,
+        qv: None,
+        indices: None,
     };
 
     /// Converts each tensor, given its name.
@@ -74,6 +78,8 @@ impl<T> OptionalInputs<T> {
             mask: one(&self.mask, "mask")?,
             bias: one(&self.bias, "bias")?,
             relative_bias: one(&self.relative_bias, "relative_bias")?,
+            qv: one(&self.qv, "qv")?,
+            indices: one(&self.indices, "indices")?,
             block_mask: self.block_mask.as_ref().map(|mask| mask.try_map(&mut convert)).transpose()?,
             offsets: try_map_pair(&self.offsets, OFFSET_NAMES, &mut convert)?,
             cache: self.cache.as_ref().map(|cache| cache.try_map(&mut convert)).transpose()?,

@@ -68,6 +68,25 @@ macro_rules! setters {
             self
         }
 
+        /// For MLA: a second part of the queries, which meets the values. It has the shape of `out` and the type of `q`.
+        /// A dot product is then `q . k + qv . v`, where `q` and `k` have at most 64 columns, and the default scale
+        /// counts the columns of both. `k_descale` applies to all of it. There is no backward pass and no dropout.
+        pub fn qv(mut self, qv: $optional) -> Self {
+            self.inputs.optional.qv = $wrap(qv.into());
+            self
+        }
+
+        /// Gives each query a list of the slots that hold its keys: an i32 (batch, seqlen_q, places), with a last stride
+        /// of 1. `k` and `v` are then (pages, page size, kv_heads, dim), and slot `s` is row `s % page size` of page
+        /// `s / page size`. An entry that names no slot, such as -1, stands for no key.
+        ///
+        /// The lists take the place of offsets, a cache's lists and every mask, and leave no positions for ALiBi or a bias.
+        /// There is no backward pass and no dropout.
+        pub fn indices(mut self, indices: $optional) -> Self {
+            self.inputs.optional.indices = $wrap(indices.into());
+            self
+        }
+
         /// Lets each query see only the keys from its first number up to, but not including, its second: an i32
         /// (batch, seqlen_q, 2) with a last stride of 1, or for packed queries (tokens, 2). The other axes may be 1, and
         /// are then broadcast. Keys count from their sequence's first. The kernels take any numbers.

@@ -4,7 +4,7 @@ use super::schedule;
 use crate::problem::{self, Problem};
 use crate::queue::Queue;
 use crate::{DType, Error, Result};
-use ferroflash_kernels::append::{KERNELS, Params, Rotary};
+use ferroflash_kernels::append::{Caches, KERNELS, Params, Rotary};
 use ferroflash_kernels::params::Tensor;
 
 #[derive(Clone, Copy, Debug)]
@@ -44,18 +44,22 @@ impl Append {
             positions: rotary.positions as u32,
             dim: rotary.dim as u32,
             is_interleaved: rotary.interleaved.into(),
+            is_f32: rotary.is_f32.into(),
             query_step: (options.causal || options.window != (None, None)).into(),
         };
         let params = Params {
             schedule: schedule::cut(problem, 1 << 16, 0)?,
             sources: [q, self.new.k, self.new.v],
-            targets: [rotated, problem.k, problem.v],
+            rotated,
+            caches: Caches {
+                tensors: [problem.k, problem.v],
+                descales: [problem.descales[1], problem.descales[2]],
+                dims: [sizes.head_dim, if self.new.has_values_in_keys { 0 } else { sizes.value_dim }].map(|dim| dim as u32),
+                heads: sizes.kv_heads as u32,
+                quantises: (sizes.kv_dtype == DType::E4m3).into(),
+            },
             rotary: self.new.rotary.map(rotary).unwrap_or_default(),
-            descales: [problem.descales[1], problem.descales[2]],
-            quantises: (sizes.kv_dtype == DType::E4m3).into(),
             tokens: self.tokens as u32,
-            head_dim: sizes.head_dim as u32,
-            value_dim: sizes.value_dim as u32,
         };
         queue.launch(&KERNELS[usize::from(sizes.dtype == DType::Bf16)], self.grid, &params)?;
         Ok(if self.new.rotary.is_some() { rotated } else { q })

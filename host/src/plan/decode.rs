@@ -1,117 +1,113 @@
-//! Which sequences go to the decoding kernel, and its launch.
+//! The launch that decodes: it shares the keys of a few tiles evenly over the device.
 
 use super::kernel::{self, resident_ctas};
 use super::lists::{Lists, Tiling};
-use super::schedule::{self, LARGEST_PACK_LOG2};
+use super::route::{pack_log2, workload_fits};
+use super::{schedule, wide};
 use crate::problem::{Limits, Problem};
 use crate::queue::Queue;
 use crate::{DType, Error, Result, Softmax};
 use ferroflash_kernels::decode::{COUNTER_BYTES, Params, ROWS, partial_bytes};
 use ferroflash_kernels::params::{Divisor, Forward, Partition, Schedule, Tensor};
-use ferroflash_kernels::variants::{DECODE_KERNELS, DecodeKernel, Family};
+use ferroflash_kernels::variants::{DECODE_KERNELS, DecodeKernel, Family, Kernel, WideKernel};
+use ferroflash_kernels::wide::combine;
 
-/// Without a cache, fewer keys than this are not worth splitting.
-const FEW_KEYS: usize = 256;
-/// With this many keys, the splits of a few tiles beat leaving most of the device idle.
-const MANY_KEYS: usize = 2048;
 /// Under batch invariance: so many splits at most, of so many keys at least.
 const INVARIANT_SPLITS: usize = 8;
 const INVARIANT_KEYS: usize = 512;
+/// With more rows than this for each KV head, wgmma is faster than `mma.sync`.
+const MANY_ROWS: usize = 32;
 
-/// The sequences that the decoding kernel takes.
-pub(super) enum Route {
-    None,
-    /// Those with at most so many queries.
-    UpTo(u32),
-    All,
+/// A kernel that can decode.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Decoder {
+    Narrow(&'static DecodeKernel),
+    Wide(&'static WideKernel),
 }
 
-/// A tile holds all query heads of a KV head, as far as they fit.
-fn pack_log2(problem: &Problem) -> u32 {
-    (problem.sizes.heads / problem.sizes.kv_heads).next_power_of_two().ilog2().min(LARGEST_PACK_LOG2)
-}
-
-pub(super) fn route(problem: &Problem, limits: &Limits) -> Result<Route> {
-    let Problem { sizes, options, .. } = problem;
-    let (is_packed, short) = (problem.offsets.is_some(), (ROWS >> pack_log2(problem)) as usize);
-    match (sizes.dtype, sizes.kv_dtype, options.splits, options.softmax) {
-        (DType::E4m3, _, Some(splits @ 2..), _) => {
-            return Err(Error::unsupported("e4m3 queries with splits", splits, "1"));
+impl Decoder {
+    /// For sequences that are expected to have so many `queries`.
+    fn choose(problem: &Problem, limits: &Limits, family: Family, queries: usize) -> Result<Self> {
+        let Problem { sizes, options, .. } = problem;
+        let has_many_rows = queries << pack_log2(problem, ROWS as usize) > MANY_ROWS && !options.batch_invariant;
+        let has_wide_kernel = family == Family::Sm90 && !problem.masking().is_custom();
+        if problem.is_wide() || has_many_rows && has_wide_kernel && options.softmax == Softmax::Auto {
+            return wide::choose(problem, limits, family).map(Self::Wide);
         }
-        (DType::E4m3, ..) => return Ok(Route::None),
-        // No other kernel widens its keys.
-        (_, DType::E4m3, _, Softmax::Auto | Softmax::Vector) => return Ok(Route::All),
-        (_, DType::E4m3, _, mode) => {
-            return Err(Error::unsupported("16-bit queries over e4m3 keys with softmax", mode, "auto, vector"));
-        }
-        _ => (),
-    }
-    if let Some(splits @ 2..) = options.splits {
-        return match options.softmax {
-            _ if problem.dropout.is_some() => Err(Error::unsupported("dropout with splits", splits, "1")),
-            Softmax::Auto | Softmax::Vector if is_packed && !workload_fits(problem, u32::MAX) => {
-                Ok(Route::UpTo(short as u32))
-            }
-            Softmax::Auto | Softmax::Vector => Ok(Route::All),
-            mode => Err(Error::unsupported(format_args!("{splits} splits with softmax"), mode, "auto, vector")),
+        let suits = |decode: &&DecodeKernel| {
+            decode.kernel.family == family
+                && [decode.format, decode.cached] == [sizes.dtype, sizes.kv_dtype].map(kernel::format)
+                && kernel::suits(decode.masking, problem)
+                && decode.dim >= sizes.head_dim.max(sizes.value_dim)
+                && decode.kernel.shared_bytes <= limits.shared_bytes_per_block
         };
+        DECODE_KERNELS.iter().find(suits).map(Self::Narrow).ok_or_else(|| kernel::too_little_shared_memory(limits))
     }
-    let is_chosen = options.softmax != Softmax::Auto || options.overrides.kernel.is_some() || problem.dropout.is_some();
-    if is_chosen || problem.cache.is_none() && (is_packed || sizes.seqlen_k < FEW_KEYS) {
-        return Ok(Route::None);
+
+    pub fn entry(self) -> &'static Kernel {
+        match self {
+            Self::Narrow(DecodeKernel { kernel, .. }) | Self::Wide(WideKernel { kernel, .. }) => kernel,
+        }
     }
-    let longest = options.max_seqlen_q.filter(|_| is_packed).map_or(sizes.seqlen_q, |most| most.min(sizes.seqlen_q));
-    let rows = sizes.seqlen_q as u128 * sizes.heads as u128 * if is_packed { 1 } else { sizes.batch as u128 };
-    let is_idle =
-        options.splits.is_none() && sizes.seqlen_k >= MANY_KEYS && rows / 128 < (limits.multiprocessors / 4).into();
-    let is_likely_short = is_packed && sizes.seqlen_q <= sizes.batch;
-    let wants_all = longest <= short || !options.batch_invariant && (is_idle || is_likely_short);
-    // Batch invariance would rather be refused than take another kernel for a larger batch.
-    let may_try = |most_queries| options.batch_invariant || workload_fits(problem, most_queries);
-    Ok(if wants_all && (workload_fits(problem, u32::MAX) || !is_packed && may_try(u32::MAX)) {
-        Route::All
-    } else if is_packed && may_try(short as u32) {
-        Route::UpTo(short as u32)
-    } else {
-        Route::None
-    })
+
+    pub fn rows(self) -> usize {
+        if let Self::Wide(wide) = self { wide.shape.rows() } else { ROWS as usize }
+    }
+
+    pub fn keys(self) -> usize {
+        match self {
+            Self::Narrow(narrow) => narrow.keys,
+            Self::Wide(wide) => wide.shape.keys,
+        }
+    }
+
+    fn takes_lists(self) -> bool {
+        match self {
+            Self::Narrow(narrow) => narrow.masking.is_custom(),
+            Self::Wide(wide) => wide.shape.is_general,
+        }
+    }
+
+    /// The heads in a tile. Tiles of different heads read their keys at the same time, and those of different tokens one
+    /// after the other. So among the packs that give a wide kernel the fewest tiles, it takes the smallest.
+    fn pack_log2(self, problem: &Problem, queries: usize) -> u32 {
+        let (rows, group) = (self.rows(), problem.sizes.heads / problem.sizes.kv_heads);
+        let tiles = |&pack_log2: &u32| group.div_ceil(1 << pack_log2) * queries.div_ceil(rows >> pack_log2);
+        match self {
+            Self::Wide(_) if problem.indices.is_some() => rows.ilog2(),
+            Self::Wide(_) => (0..=pack_log2(problem, rows)).min_by_key(tiles).unwrap_or(0),
+            Self::Narrow(_) => pack_log2(problem, rows),
+        }
+    }
+
+    /// One CTA on each multiprocessor fills the memory's queues, and leaves the fewest splits to merge. A second one
+    /// helps if the first often has other things to do: multiplying more than one fragment, starting many splits, or
+    /// both widening e4m3 and looking up pages.
+    fn ranges(self, problem: &Problem, limits: &Limits, pairs: u32) -> u32 {
+        let (sizes, sparse) = (&problem.sizes, limits.multiprocessors / pairs);
+        let is_busy = |kernel: &DecodeKernel| {
+            mean_queries(problem) << pack_log2(problem, ROWS as usize) > 16
+                || sizes.batch > 8 * sparse as usize
+                || kernel.dim > 128
+                || kernel.cached != kernel.format && problem.cache.is_some_and(|cache| cache.table != 0)
+        };
+        let leaves_idle = 4 * sparse * pairs < 3 * limits.multiprocessors;
+        let wants_one = matches!(self, Self::Narrow(kernel) if !is_busy(kernel) && !leaves_idle);
+        (limits.multiprocessors * if wants_one { 1 } else { resident_ctas(self.entry(), limits) } / pairs).max(1)
+    }
 }
 
-/// Whether the kernel can count all blocks of keys of one head, at 32 keys each.
-fn workload_fits(problem: &Problem, most_queries: u32) -> bool {
-    let (tokens, batch) = (problem.sizes.seqlen_q as u128, problem.sizes.batch as u128);
-    let tile_tokens = u128::from(ROWS >> pack_log2(problem));
-    let sequence_tiles = tokens.min(most_queries.into()).div_ceil(tile_tokens);
-    let tiles = match problem.offsets {
-        Some(_) => (sequence_tiles * (batch + 2)).min(tokens / tile_tokens + batch + 2),
-        None => sequence_tiles * batch,
-    };
-    tiles * (problem.sizes.seqlen_k as u128 / 32 + u128::from(Partition::SHORTEST_TILE))
-        < Partition::MAX_WORKLOAD.into()
-}
-
-/// One CTA on each multiprocessor fills the memory's queues, and leaves the fewest splits to merge. A second one
-/// helps if the first often has other things to do: multiplying more than one fragment, starting many splits, or
-/// both widening e4m3 and looking up pages.
-fn ranges(problem: &Problem, limits: &Limits, kernel: &DecodeKernel, pairs: u32) -> u32 {
-    let sizes = &problem.sizes;
-    let mean_queries = if problem.offsets.is_some() { sizes.seqlen_q / sizes.batch.max(1) } else { sizes.seqlen_q };
-    let sparse = limits.multiprocessors / pairs;
-    let is_busy = mean_queries << pack_log2(problem) > 16
-        || sizes.batch > 8 * sparse as usize
-        || kernel.dim > 128
-        || kernel.cached != kernel.format && problem.cache.is_some_and(|cache| cache.table != 0);
-    let leaves_idle = 4 * sparse * pairs < 3 * limits.multiprocessors;
-    let ctas = if is_busy || leaves_idle { resident_ctas(&kernel.kernel, limits) } else { 1 };
-    (limits.multiprocessors * ctas / pairs).max(1)
+fn mean_queries(problem @ Problem { sizes, .. }: &Problem) -> usize {
+    if problem.offsets.is_some() { sizes.seqlen_q / sizes.batch.max(1) } else { sizes.seqlen_q }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Decode {
-    pub kernel: &'static DecodeKernel,
+    pub kernel: Decoder,
     pub grid: u32,
     /// Those of the counters and the partial results.
     split_bytes: u64,
+    second_level_bytes: u64,
     lists: Option<Lists>,
     schedule: Schedule,
     partition: Partition,
@@ -132,21 +128,18 @@ impl Decode {
                 "fewer",
             ));
         }
-        let suits = |decode: &&DecodeKernel| {
-            decode.kernel.family == family
-                && [decode.format, decode.cached] == [sizes.dtype, sizes.kv_dtype].map(kernel::format)
-                && kernel::suits(decode.masking, problem)
-                && decode.dim >= sizes.head_dim.max(sizes.value_dim)
-                && decode.kernel.shared_bytes <= limits.shared_bytes_per_block
-        };
-        let kernel = DECODE_KERNELS.iter().find(suits).ok_or_else(|| kernel::too_little_shared_memory(limits))?;
-        let schedule = Schedule { most_queries, ..schedule::cut(problem, ROWS as usize, pack_log2(problem))? };
-        let (block, heads, takes) = (kernel.keys, schedule.group, [0, most_queries]);
-        let lists = Lists::new(problem, Tiling { tokens: None, block, heads, is_over_keys: false, takes })?;
+        // Beside long sequences, the mean says nothing of the short ones.
+        let queries = if most_queries == u32::MAX { mean_queries(problem).max(1) } else { 1 };
+        let kernel = Decoder::choose(problem, limits, family, queries)?;
+        let schedule = schedule::cut(problem, kernel.rows(), kernel.pack_log2(problem, queries))?;
+        let schedule = Schedule { most_queries, ..schedule };
+        let (block, heads, takes) = (kernel.keys(), schedule.group, [0, most_queries]);
+        let tiling = Tiling { tokens: None, block, heads, is_over_keys: false, takes };
+        let lists = Lists::new(problem, kernel.takes_lists(), tiling)?;
         let pairs = if schedule.pairs == 0 { 0 } else { schedule.sequence_pairs() };
-        let ranges = ranges(problem, limits, kernel, pairs.max(1));
+        let ranges = kernel.ranges(problem, limits, pairs.max(1));
         let (splits, shortest) = match options.splits {
-            None if options.batch_invariant => (INVARIANT_SPLITS, INVARIANT_KEYS / kernel.keys),
+            None if options.batch_invariant => (INVARIANT_SPLITS, INVARIANT_KEYS / block),
             splits => (splits.unwrap_or(0), 1),
         };
 
@@ -167,7 +160,7 @@ impl Decode {
         } else {
             let partials = grid_of(sizes.heads as u64, tokens as u64);
             let (batch, batch_stride) = if packs_partials { (1, 0) } else { (sizes.batch, partials.batch_stride) };
-            let most_splits = splits.min(sizes.seqlen_k.div_ceil(shortest * kernel.keys));
+            let most_splits = splits.min(sizes.seqlen_k.div_ceil(shortest * block));
             (
                 Tensor { batch_stride, ..partials },
                 partials.batch_stride.saturating_mul(batch as u64),
@@ -185,6 +178,10 @@ impl Decode {
             } else {
                 0
             },
+            second_level_bytes: match kernel {
+                Decoder::Narrow(_) => 0,
+                Decoder::Wide(wide) => wide::second_level_bytes(problem, wide, ranges * pairs),
+            },
             schedule,
             partition: Partition {
                 ranges: Divisor::new(ranges),
@@ -199,14 +196,15 @@ impl Decode {
     }
 
     pub fn workspace_bytes(&self) -> u64 {
-        self.split_bytes.saturating_add(Lists::bytes(&self.lists))
+        self.split_bytes.saturating_add(self.second_level_bytes + Lists::bytes(&self.lists))
     }
 
     /// `params` gives the parameters for a schedule.
-    pub fn launch(&self, params: impl Fn(Schedule) -> Forward, workspace: u64, queue: &mut impl Queue) -> Result<()> {
+    pub fn launch(&self, problem: &Problem, params: impl Fn(Schedule) -> Forward, workspace: u64, queue: &mut impl Queue) -> Result<()> {
         let (mut forward, partials) =
             (params(self.schedule), Tensor { address: workspace + self.partials.address, ..self.partials });
-        forward.custom = Lists::launch(&self.lists, forward.custom, workspace + self.split_bytes, queue)?;
+        let second_level = workspace + self.split_bytes;
+        forward.custom = Lists::launch(&self.lists, forward.custom, second_level + self.second_level_bytes, queue)?;
         let params = Params {
             forward,
             partition: self.partition,
@@ -215,9 +213,13 @@ impl Decode {
             split_stride: self.split_stride,
             packs_partials: self.packs_partials.into(),
         };
-        match self.kernel.kernel.family {
-            Family::Sm90 => queue.launch_early(&self.kernel.kernel, self.grid, &params),
-            Family::Sm80 => queue.launch(&self.kernel.kernel, self.grid, &params),
-        }
+        let Decoder::Wide(kernel) = self.kernel else {
+            return queue.launch_promptly(self.kernel.entry(), self.grid, &params);
+        };
+        let params = wide::params(problem, kernel, params, second_level);
+        queue.launch_promptly(&kernel.kernel, self.grid, &params)?;
+        let index = 2 * usize::from(kernel.shape.family == Family::Sm90) + usize::from(problem.sizes.dtype == DType::Bf16);
+        let grid = if self.split_bytes == 0 { 0 } else { self.grid * combine::SLICES };
+        queue.launch_promptly(&combine::KERNELS[index], grid, &params)
     }
 }

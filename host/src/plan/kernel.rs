@@ -14,6 +14,8 @@ const LONG: usize = 4096;
 const FEWEST_FOR_LARGE_TILES: usize = 1024;
 /// Below this length, smaller tiles waste enough less to win even in e4m3.
 const SHORT: usize = 2048;
+/// TMA keeps up with boxes of so many keys.
+const FEWEST_BOX_KEYS: usize = 8;
 
 pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Result<&'static ForwardKernel> {
     let Problem { sizes, options, .. } = problem;
@@ -44,6 +46,7 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
             && suits(forward.variant.masking, problem)
             && (forward.variant.drops == problem.dropout.is_some() || forward.variant.drops && masking.is_custom())
             && (forward.variant.reads_pages || !is_paged(problem))
+            && (forward.variant.gathers || sizes.kv_dtype == sizes.dtype)
             && forward.kernel.shared_bytes <= limits.shared_bytes_per_block
     });
     if let Some(name) = options.overrides.kernel {
@@ -56,6 +59,7 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
         .min_by_key(|forward| {
             let width = forward.variant.head_dim + forward.variant.value_dim;
             (
+                forward.variant.gathers != wants_gathering(problem),
                 width,
                 (forward.variant.masking, forward.variant.drops),
                 resident_ctas(&forward.kernel, limits) < forward.kernel.min_blocks,
@@ -64,6 +68,16 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
             )
         })
         .ok_or_else(|| too_little_shared_memory(limits))
+}
+
+/// TMA does not widen e4m3, and is slow with the small boxes that some pages need.
+fn wants_gathering(problem @ Problem { sizes, .. }: &Problem) -> bool {
+    sizes.kv_dtype != sizes.dtype || is_paged(problem) && !sizes.kv_extents[1].is_multiple_of(FEWEST_BOX_KEYS)
+}
+
+/// Whether a main kernel can take 16-bit queries over e4m3 keys.
+pub(super) fn can_widen(problem: &Problem, family: Family) -> bool {
+    family == Family::Sm90 && problem.options.softmax == Softmax::Auto && !problem.masking().has_bias()
 }
 
 /// Whether a kernel with this `masking` can serve a problem, and is not one for custom masks where there is none.

@@ -1,6 +1,6 @@
 //! Queues a plan's kernels, with the parameters that they share.
 
-use super::{Plan, bias};
+use super::{Main, Plan, bias};
 use crate::problem::Problem;
 use crate::queue::Queue;
 use crate::{DType, Result};
@@ -18,8 +18,11 @@ impl Plan {
         let params = |schedule| Forward { q, custom, bias, ..params(problem, schedule) };
         if let Some(tiles) = self.tiles() {
             tiles.launch(problem, params, workspace, queue)?;
+        } else if let Some(Main::Wide(tiles)) = &self.main {
+            tiles.launch(problem, params, workspace, queue)?;
         }
-        self.decode().map_or(Ok(()), |decode| decode.launch(params, workspace + of_tiles + rotated + of_masks, queue))
+        let room = workspace + of_tiles + rotated + of_masks;
+        self.decode.as_ref().map_or(Ok(()), |decode| decode.launch(problem, params, room, queue))
     }
 }
 
@@ -49,6 +52,7 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
         fp8: Fp8 {
             descales: problem.descales,
             writes_bf16: (problem.out_dtype == DType::Bf16).into(),
+            widens: (sizes.kv_dtype != sizes.dtype).into(),
             ..Fp8::default()
         },
         custom: Default::default(),

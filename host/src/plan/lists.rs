@@ -49,9 +49,9 @@ pub(super) fn varies(problem: &Problem) -> [bool; 2] {
 }
 
 impl Lists {
-    /// None if the problem's kernels need none.
-    pub fn new(problem: &Problem, tiling: Tiling) -> Result<Option<Self>> {
-        if !problem.masking().is_custom() {
+    /// None unless they are for a kernel that `is_custom`.
+    pub fn new(problem: &Problem, is_custom: bool, tiling: Tiling) -> Result<Option<Self>> {
+        if !is_custom {
             return Ok(None);
         }
         let [by_batch, by_head] = varies(problem);

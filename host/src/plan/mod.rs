@@ -11,9 +11,11 @@ pub(crate) mod map;
 mod maps;
 mod masks;
 mod overrides;
+mod route;
 mod schedule;
 mod tiles;
 mod transpose;
+mod wide;
 
 pub use backward::BackwardPlan;
 pub use overrides::{DqMethod, Overrides};
@@ -22,41 +24,54 @@ use crate::problem::{Limits, Problem};
 use crate::{Arch, Error, Result, Softmax};
 use append::Append;
 use decode::Decode;
-use ferroflash_kernels::variants::{ForwardKernel, Kernel, MaxPolicy, RowSum};
+use ferroflash_kernels::variants::{ForwardKernel, Kernel, MaxPolicy, RowSum, WideKernel};
 use masks::Masks;
+use route::Route;
 use tiles::Tiles;
+use wide::WideTiles;
 
 /// How a call will run. Where it takes both the main kernel and the one for decoding, the methods describe the first.
 #[derive(Clone, Copy, Debug)]
 pub struct Plan {
     append: Option<Append>,
     masks: Masks,
-    work: Work,
+    /// If it has both, each sequence goes to one of them, by its number of queries.
+    main: Option<Main>,
+    decode: Option<Decode>,
+    /// The first of them, with the queries and the keys in one step of a CTA.
+    first: (&'static Kernel, (usize, usize)),
 }
 
-/// Which kernels attend.
+/// The launch that takes whole tiles.
 #[derive(Clone, Copy, Debug)]
-#[expect(clippy::large_enum_variant, reason = "planning must not allocate")]
-enum Work {
-    Tiles(Tiles),
-    Decode(Decode),
-    /// Each sequence goes to one of them, by its number of queries.
-    Both(Tiles, Decode),
+enum Main {
+    Narrow(Tiles),
+    Wide(WideTiles),
 }
 
 /// Picks the kernels, tiles, shared-memory sizes and grids.
 pub(crate) fn plan(problem: &Problem, limits: &Limits) -> Result<Plan> {
     let limits = &limits.left_to(&problem.options)?;
     let family = kernel::family(problem, limits)?;
-    let work = match decode::route(problem, limits)? {
-        decode::Route::None => Work::Tiles(Tiles::new(problem, limits, family, 0)?),
-        decode::Route::All => Work::Decode(Decode::new(problem, limits, family, u32::MAX)?),
-        decode::Route::UpTo(queries) => Work::Both(
-            Tiles::new(problem, limits, family, queries + 1)?,
-            Decode::new(problem, limits, family, queries)?,
-        ),
+    let main = |fewest_queries| -> Result<_> {
+        if problem.is_wide() {
+            let tiles = WideTiles::new(problem, limits, family, fewest_queries)?;
+            let WideKernel { kernel, shape, .. } = tiles.kernel;
+            return Ok((Some(Main::Wide(tiles)), (kernel, (shape.rows(), shape.keys))));
+        }
+        let tiles = Tiles::new(problem, limits, family, fewest_queries)?;
+        let ForwardKernel { kernel, variant, .. } = tiles.forward;
+        Ok((Some(Main::Narrow(tiles)), (kernel, (variant.queries(), variant.keys))))
     };
-    let plan = Plan { append: Append::new(problem)?, masks: Masks::new(problem)?, work };
+    let ((main, first), decode) = match route::route(problem, limits, family)? {
+        Route::None => (main(0)?, None),
+        Route::UpTo(queries) => (main(queries + 1)?, Some(Decode::new(problem, limits, family, queries)?)),
+        Route::All => {
+            let decode @ Decode { kernel, .. } = Decode::new(problem, limits, family, u32::MAX)?;
+            ((None, (kernel.entry(), (kernel.rows(), kernel.keys()))), Some(decode))
+        }
+    };
+    let plan = Plan { append: Append::new(problem)?, masks: Masks::new(problem)?, main, decode, first };
     match plan.workspace_parts().iter().try_fold(0u64, |sum, &bytes| sum.checked_add(bytes)) {
         Some(bytes) if bytes <= isize::MAX as u64 => Ok(plan),
         _ => Err(Error::unsupported("a workspace of", "2^63 bytes or more", "smaller problems")),
@@ -66,12 +81,12 @@ pub(crate) fn plan(problem: &Problem, limits: &Limits) -> Result<Plan> {
 impl Plan {
     /// The kernel's name, as a profiler shows it. Names may change between releases.
     pub fn kernel(&self) -> &'static str {
-        self.main().name
+        self.first.0.name
     }
 
     /// The kernel's family; never `Auto`.
     pub fn arch(&self) -> Arch {
-        Arch::of(self.main().family)
+        Arch::of(self.first.0.family)
     }
 
     /// The kernel's softmax mode; never `Auto`.
@@ -86,16 +101,13 @@ impl Plan {
     /// The queries and the keys in one step of a CTA. Not a stable interface.
     #[doc(hidden)]
     pub fn tile(&self) -> (usize, usize) {
-        match &self.work {
-            Work::Tiles(tiles) | Work::Both(tiles, _) => (tiles.forward.variant.queries(), tiles.forward.variant.keys),
-            Work::Decode(decode) => (ferroflash_kernels::decode::ROWS as usize, decode.kernel.keys),
-        }
+        self.first.1
     }
 
     /// The shared memory of a CTA. Not a stable interface.
     #[doc(hidden)]
     pub fn shared_bytes(&self) -> usize {
-        self.main().shared_bytes as usize
+        self.first.0.shared_bytes as usize
     }
 
     /// The device memory that the call needs beyond its tensors.
@@ -110,30 +122,16 @@ impl Plan {
     /// The bytes of the main kernel's counters and transposed values or lists, of the rotated queries, of the masks,
     /// and of decoding's lists and partial results, in their order. Each is a multiple of 16.
     fn workspace_parts(&self) -> [u64; 4] {
-        let (tiles, append) =
-            (self.tiles().map(Tiles::workspace_bytes), self.append.map(|append| append.workspace_bytes));
-        [tiles, append, Some(self.masks.bytes()), self.decode().map(Decode::workspace_bytes)]
+        let main = self.main.as_ref().map(|main| match main {
+            Main::Narrow(tiles) => tiles.workspace_bytes(),
+            Main::Wide(tiles) => tiles.workspace_bytes(),
+        });
+        let append = self.append.map(|append| append.workspace_bytes);
+        [main, append, Some(self.masks.bytes()), self.decode.as_ref().map(Decode::workspace_bytes)]
             .map(Option::unwrap_or_default)
     }
 
-    fn main(&self) -> &'static Kernel {
-        match &self.work {
-            Work::Tiles(tiles) | Work::Both(tiles, _) => &tiles.forward.kernel,
-            Work::Decode(decode) => &decode.kernel.kernel,
-        }
-    }
-
     fn tiles(&self) -> Option<&Tiles> {
-        match &self.work {
-            Work::Tiles(tiles) | Work::Both(tiles, _) => Some(tiles),
-            Work::Decode(_) => None,
-        }
-    }
-
-    fn decode(&self) -> Option<&Decode> {
-        match &self.work {
-            Work::Decode(decode) | Work::Both(_, decode) => Some(decode),
-            Work::Tiles(_) => None,
-        }
+        if let Some(Main::Narrow(tiles)) = &self.main { Some(tiles) } else { None }
     }
 }

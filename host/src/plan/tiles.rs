@@ -49,7 +49,8 @@ impl Tiles {
         };
         let schedule = Sharing::arrange(Sharing::new(problem, limits), schedule);
         let (tokens, block, takes) = (Some(schedule.tile_tokens), forward.variant.keys, [fewest_queries, u32::MAX]);
-        let lists = Lists::new(problem, Tiling { tokens, block, heads: 1, is_over_keys: false, takes })?;
+        let tiling = Tiling { tokens, block, heads: 1, is_over_keys: false, takes };
+        let lists = Lists::new(problem, forward.variant.masking.is_custom(), tiling)?;
         let counts_redone = problem.options.overrides.counts_redone;
         let transposes = problem.sizes.dtype == DType::E4m3 && schedule.tiles() > 0;
         let transpose = transposes.then(|| Transpose::new(problem, forward.variant.keys)).transpose()?;
@@ -96,7 +97,9 @@ impl Tiles {
         }
         params.custom = Lists::launch(&self.lists, params.custom, workspace + self.counter_bytes(), queue)?;
         let mut maps = Maps::default();
-        if self.forward.kernel.family == Family::Sm90 {
+        if self.forward.variant.gathers {
+            maps.q = queue.tensor_map(&maps::queries(problem, &params))?;
+        } else if self.forward.kernel.family == Family::Sm90 {
             let values = match &self.transpose {
                 Some(transpose) => {
                     params.fp8.slots = transpose.slots;
@@ -118,15 +121,16 @@ impl Tiles {
 
 /// As few heads in a tile as give the fewest tiles. Which rows share a warp can change their rounding, so for batch
 /// invariance it depends on the heads alone.
-fn pack_log2(problem: &Problem, rows: usize) -> u32 {
+pub(super) fn pack_log2(problem: &Problem, rows: usize) -> u32 {
     // Dropout's random words are shared by adjacent rows, which must be adjacent tokens. And a list is of one head.
     if problem.dropout.is_some() || lists::varies(problem)[1] {
         return 0;
     }
+    let largest = LARGEST_PACK_LOG2.min(rows.ilog2());
     if problem.options.batch_invariant {
-        return (problem.sizes.heads / problem.sizes.kv_heads).trailing_zeros().min(LARGEST_PACK_LOG2);
+        return (problem.sizes.heads / problem.sizes.kv_heads).trailing_zeros().min(largest);
     }
-    (0..=LARGEST_PACK_LOG2).min_by_key(|&pack_log2| schedule::count_tiles(problem, rows, pack_log2)).unwrap_or(0)
+    (0..=largest).min_by_key(|&pack_log2| schedule::count_tiles(problem, rows, pack_log2)).unwrap_or(0)
 }
 
 fn common_divisor(a: usize, b: usize) -> usize {

@@ -15,10 +15,11 @@ use crate::{Options, Rotary};
 ///
 /// All four are f16, or all bf16, and `kv_heads` divides `heads`. The last axis has stride 1; addresses and the other
 /// strides are multiples of 16 bytes. An input may repeat its elements with a stride of 0. `head_dim` and `value_dim`
-/// are any multiples of 8 up to 256.
+/// are any multiples of 8 up to 512. For MLA, `head_dim` may be up to 64 more than `value_dim` if `v` is a view of the
+/// first columns of `k`, which are then loaded once.
 ///
 /// `k` and `v` may instead be [e4m3](crate::fp8), with dims that are multiples of 16 and no dropout. On Hopper `q` may
-/// then be e4m3 too, without a cache or splits, and `out` is either f16 or bf16.
+/// then be e4m3 too, up to dim 256 and without a cache or splits, and `out` is either f16 or bf16.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Forward {

@@ -2,7 +2,7 @@
 
 use super::mask_lists::{MaskLists, Shaped};
 use crate::Cache;
-use crate::error::{Result, require};
+use crate::error::{Error, Result, require};
 use crate::inputs::{Inputs, OFFSET_NAMES};
 use crate::sizes::Sizes;
 use std::ops::Range;
@@ -13,6 +13,7 @@ pub(crate) struct Lists {
     pub key_offsets: Option<Vec<i32>>,
     pub cache: Option<Cache<Vec<i32>>>,
     pub masks: MaskLists,
+    pub indices: Option<Vec<i32>>,
 }
 
 impl Lists {
@@ -27,6 +28,7 @@ impl Lists {
             query_offsets: inputs.optional.query_offsets().copied().map(&read).transpose()?,
             key_offsets: inputs.optional.offsets.map(|[_, keys]| read(keys)).transpose()?,
             cache: inputs.optional.cache.map(|cache| cache.try_map(|&list, _| read(list))).transpose()?,
+            indices: inputs.optional.indices.map(&read).transpose()?,
             masks: MaskLists::read(&inputs.optional, &read)?,
         };
         let offsets = [(&lists.query_offsets, sizes.seqlen_q), (&lists.key_offsets, sizes.seqlen_k)];
@@ -36,6 +38,7 @@ impl Lists {
         if let Some(cache) = &lists.cache {
             (0..sizes.batch).try_for_each(|sequence| lists.check_cached(cache, sequence))?;
         }
+        lists.indices.iter().try_for_each(|indices| check_indices(indices, &sizes))?;
         lists.masks.check(&lists).map(|()| lists)
     }
 
@@ -61,8 +64,13 @@ impl Lists {
         if self.sizes.packed && self.sizes.appended > 0 { self.queries(sequence) } else { 0..self.sizes.appended }
     }
 
-    /// The first two indices of one of [`Self::keys`].
+    /// The first two indices of one of [`Self::keys`]. With `indices`, positions run through all of a sequence's lists.
     pub fn slot(&self, sequence: usize, position: usize) -> [usize; 2] {
+        if let Some(indices) = &self.indices {
+            let (first, page_size) = (sequence * self.sizes.seqlen_q * self.sizes.seqlen_k, self.sizes.kv_extents[1]);
+            let slot = indices[first + position].max(0) as usize;
+            return [slot / page_size, slot % page_size];
+        }
         match &self.cache {
             Some(Cache { block_table: Some(table), .. }) => {
                 let (width, page_size) = (table.len() / self.sizes.batch, self.sizes.kv_extents[1]);
@@ -113,6 +121,14 @@ impl Lists {
         }
         Ok(())
     }
+}
+
+fn check_indices(indices: &[i32], sizes: &Sizes) -> Result<()> {
+    let slots = (sizes.kv_extents[0] * sizes.kv_extents[1]) as i32;
+    let Some(at) = indices.iter().position(|slot| !(-1..slots).contains(slot)) else { return Ok(()) };
+    let places = indices.len() / (sizes.batch * sizes.seqlen_q);
+    let name = format_args!("indices[{}, {}, {}]", at / places / sizes.seqlen_q, at / places % sizes.seqlen_q, at % places);
+    Err(Error::invalid(name, indices[at], format_args!("-1, or one of the {slots} slots")))
 }
 
 fn between(offsets: &[i32], sequence: usize) -> Range<usize> {

@@ -63,7 +63,7 @@ impl Broadcast {
     }
 
     /// The view's last axes are these.
-    fn along(name: &str, view: &View, axes: &[usize]) -> Result<Self> {
+    pub fn along(name: &str, view: &View, axes: &[usize]) -> Result<Self> {
         let (mut shape, mut strides, bytes) = ([1; 4], [0; 4], view.dtype().bytes() as u64);
         for (&axis, (&extent, &stride)) in axes.iter().rev().zip(view.shape().iter().zip(view.strides()).rev()) {
             (shape[axis], strides[axis]) = (extent, if extent > 1 && !view.is_empty() { stride * bytes } else { 0 });

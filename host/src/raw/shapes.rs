@@ -2,7 +2,7 @@
 
 use super::View;
 use crate::error::{Error, Result, require};
-use crate::inputs::{DESCALE_NAMES, Inputs};
+use crate::inputs::{DESCALE_NAMES, Inputs, OptionalInputs};
 use crate::sizes::{Shape, Sizes};
 use crate::{Cache, DType, Rotary};
 
@@ -18,7 +18,7 @@ impl Inputs<View> {
         let [rows_or_pages, keys_in_each, kv_heads, _] = extents(k_name, k, optional.offsets.is_some())?;
         let [.., value_dim] = extents(v_name, v, optional.offsets.is_some())?;
         let batch = optional.query_offsets().map_or(Ok(outer), sequences)?;
-        let kv_extents = [if optional.cache.is_some() { rows_or_pages } else { outer }, keys_in_each];
+        let kv_extents = [if optional.cache.is_some() || optional.indices.is_some() { rows_or_pages } else { outer }, keys_in_each];
         let (seqlen_k, appended, rotary) = (keys_in_each, 0, None);
         let kv_dtype = if k.dtype() == DType::E4m3 { DType::E4m3 } else { dtype };
         let mut sizes = Sizes {
@@ -35,6 +35,8 @@ impl Inputs<View> {
             kv_extents,
             appended,
             rotary,
+            has_qv: optional.qv.is_some(),
+            has_indices: optional.indices.is_some(),
         };
 
         let attended =
@@ -48,6 +50,12 @@ impl Inputs<View> {
         if let Some(cache) = &optional.cache {
             require!(dtype != DType::E4m3, "the type of q", "e4m3 over a cache", "f16 or bf16; the cache may be e4m3");
             sizes.seqlen_k = sizes.capacity(cache)?;
+        }
+        if let Some(qv) = &optional.qv {
+            expect("qv", qv, dtype, &sizes.out())?;
+        }
+        if let Some(indices) = &optional.indices {
+            sizes.seqlen_k = sizes.places(indices, optional)?;
         }
         if self.targets.is_some() {
             require!(optional.cache.is_some(), "cache_seqlens", "missing", "the lengths at which to append");
@@ -98,7 +106,31 @@ impl Sizes {
     /// Refuses what has no backward pass.
     pub fn expect_differentiable(&self) -> Result<()> {
         require!(self.kv_dtype != DType::E4m3, "the type of k", "e4m3 in a backward pass", "f16 or bf16");
+        require!(!self.has_qv, "qv", "given to a backward pass", "whole queries and keys");
+        require!(!self.has_indices, "indices", "given to a backward pass", "a mask");
         Ok(())
+    }
+
+    /// Checks a call's `indices`, and returns the places in a list, or 0 if there are no slots to name.
+    fn places(&self, indices: &View, optional: &OptionalInputs<View>) -> Result<usize> {
+        let others = [
+            ("cu_seqlens_q", optional.query_offsets().is_some()),
+            ("cache_seqlens", optional.cache.is_some()),
+            ("alibi_slopes", optional.alibi_slopes.is_some()),
+            ("key_ranges", optional.key_ranges.is_some()),
+            ("mask", optional.mask.is_some()),
+            ("block_mask", optional.block_mask.is_some()),
+            ("bias", optional.any_bias().is_some()),
+        ];
+        for (name, is_given) in others {
+            require!(!is_given, "{name}", "given beside indices", "only one of them");
+        }
+        let (shape, Self { batch, seqlen_q, kv_extents: [pages, page_size], .. }) = (indices.shape(), *self);
+        let fits = matches!(*shape, [own, queries, ..0x4000_0000] if [own, queries] == [batch, seqlen_q]);
+        require!(fits, "the shape of indices", "{shape:?}", "{batch}, {seqlen_q}, then the places in a list");
+        expect("indices", indices, DType::I32, shape)?;
+        require!(pages * page_size < 1 << 31, "the number of slots", "{pages} * {page_size}", "under 2^31 with indices");
+        Ok(if pages * page_size == 0 { 0 } else { shape[2] })
     }
 
     /// Checks a cache's lists, and returns the slots of one sequence.
@@ -126,15 +158,11 @@ impl Sizes {
 
     fn rotary_extents(&self, Rotary { cos, sin, .. }: &Rotary<View>) -> Result<[usize; 2]> {
         let (shape, half) = (cos.shape(), self.head_dim / 2);
-        let fits = matches!(*shape, [1..0x4000_0000, pairs @ (1..)] if pairs.is_multiple_of(8) && pairs <= half);
-        require!(
-            fits,
-            "the shape of rotary_cos",
-            "{shape:?}",
-            "1 or more positions, then a multiple of 8 up to {half}"
-        );
-        expect("rotary_cos", cos, self.dtype, shape)?;
-        expect("rotary_sin", sin, self.dtype, shape)?;
+        let fits = matches!(*shape, [1..0x4000_0000, pairs] if (1..=half).contains(&pairs));
+        require!(fits, "the shape of rotary_cos", "{shape:?}", "1 or more positions, then 1 to {half} pairs");
+        let (own, of_q) = (cos.dtype(), self.dtype);
+        require!(own == of_q || own == DType::F32, "the type of rotary_cos", "{own}", "{of_q} or f32");
+        expect("rotary_sin", sin, own, shape)?;
         Ok([shape[0], 2 * shape[1]])
     }
 }

@@ -5,23 +5,28 @@ use super::{Backward, Forward, View, masks};
 use crate::DType;
 use crate::error::{Error, Result, require};
 use crate::inputs::{CACHE_NAMES, DESCALE_NAMES, Inputs, OFFSET_NAMES, OptionalInputs};
-use crate::problem::{Append, Cache, Gradients, Operand, Problem, Rotary};
+use crate::problem::{Append, Cache, Gradients, Mla, NARROW_DIM, Operand, Problem, Rotary};
 use crate::sizes::Sizes;
 use ferroflash_kernels::params::Descale;
+use ferroflash_kernels::wide::EXTRA_DIM;
 
 const AXES: [&str; 4] = ["batch", "length", "head", "dim"];
 pub(super) const ALIGNMENT: u64 = 16;
-const LARGEST_DIM: usize = 256;
+const LARGEST_DIM: usize = 512;
 
-fn problem(call: &Forward) -> Result<Problem> {
+fn problem(call: &Forward, is_forward: bool) -> Result<Problem> {
     let (sizes, inputs) = (call.inputs.sizes()?, &call.inputs);
     let OptionalInputs { offsets, alibi_slopes, sinks, .. } = &inputs.optional;
     let [(k_name, k), (v_name, v)] = inputs.attended();
-    let Sizes { dtype, kv_dtype, batch, head_dim, value_dim, .. } = sizes;
+    let Sizes { dtype, batch, head_dim, value_dim, .. } = sizes;
     require!(matches!(dtype, DType::F16 | DType::Bf16 | DType::E4m3), "the type of q", "{dtype}", "f16, bf16 or e4m3");
+    let drops = inputs.optional.dropout.is_some_and(|(probability, _)| probability > 0.0);
+    let may_be_mla = is_forward && !drops && !sizes.has_qv && dtype != DType::E4m3 && head_dim > NARROW_DIM;
+    let has_values_in_keys = may_be_mla && holds_values(k, v);
     // Before the strides, which a bad dim spoils too.
-    check_dim("head_dim", head_dim, kv_dtype)?;
-    check_dim("value_dim", value_dim, kv_dtype)?;
+    check_dim("head_dim", head_dim - if has_values_in_keys { value_dim } else { 0 }, &sizes)?;
+    check_dim("value_dim", value_dim, &sizes)?;
+    check_serving(call, &sizes, drops)?;
     let out_dtype = if dtype == DType::E4m3 { call.out.dtype() } else { dtype };
     require!(matches!(out_dtype, DType::F16 | DType::Bf16), "the type of out", "{out_dtype}", "f16 or bf16");
     expect("out", &call.out, out_dtype, &sizes.out())?;
@@ -55,8 +60,13 @@ fn problem(call: &Forward) -> Result<Problem> {
             .map(|(p, state)| Ok((p, list("rng_state", &state)?)))
             .transpose()?,
         masks: masks::masks(&inputs.optional, &sizes)?,
+        mla: match &inputs.optional.qv {
+            Some(qv) => Some(Mla::Qv(operand("qv", qv)?)),
+            None => has_values_in_keys.then_some(Mla::ValuesInKeys),
+        },
+        indices: inputs.optional.indices.as_ref().map(indices).transpose()?,
         softcap: call.options.checked_softcap()?,
-        scale: call.options.scale_for(head_dim)?,
+        scale: call.options.scale_for(sizes.score_dim())?,
     };
     if let Some(splits) = call.options.splits {
         require!((1..=128).contains(&splits), "splits", "{splits}", "1 to 128");
@@ -65,7 +75,7 @@ fn problem(call: &Forward) -> Result<Problem> {
 }
 
 pub(super) fn forward(call: &Forward) -> Result<Problem> {
-    let problem = problem(call)?;
+    let problem = problem(call, true)?;
     writable("out", &call.out).map(|()| problem)
 }
 
@@ -73,7 +83,7 @@ pub(super) fn backward(call: &Backward) -> Result<(Problem, Gradients)> {
     let Forward { inputs, out, lse: given_lse, .. } = &call.forward;
     require!(inputs.optional.cache.is_none(), "a cache", "given to a backward pass", "dense or packed keys");
     require!(given_lse.is_some(), "lse", "missing", "the one that the forward pass wrote");
-    let problem = problem(&call.forward)?;
+    let problem = problem(&call.forward, false)?;
     let sizes = &problem.sizes;
     sizes.expect_differentiable()?;
     expect("dout", &call.dout, sizes.dtype, out.shape())?;
@@ -97,15 +107,43 @@ pub(super) fn backward(call: &Backward) -> Result<(Problem, Gradients)> {
     Ok((problem, gradients))
 }
 
-/// The kernels load vectors 16 bytes at a time. `dtype` is that of the keys and values, which is the narrowest.
-fn check_dim(name: &str, dim: usize, dtype: DType) -> Result<()> {
-    let (step, note) = if dtype == DType::E4m3 { (16, " in e4m3") } else { (8, "") };
-    if dim > LARGEST_DIM {
-        let accepted = format_args!("multiples of {step} up to {LARGEST_DIM}");
+/// The kernels load vectors 16 bytes at a time, and the keys and values have the narrowest type.
+fn check_dim(name: &str, dim: usize, sizes: &Sizes) -> Result<()> {
+    let (step, note) = if sizes.kv_dtype == DType::E4m3 { (16, " in e4m3") } else { (8, "") };
+    let largest = if sizes.dtype == DType::E4m3 { NARROW_DIM } else { LARGEST_DIM };
+    if dim > largest {
+        let may_be_mla = name == "head_dim" && largest == LARGEST_DIM && dim <= largest + EXTRA_DIM;
+        let mla = if may_be_mla { "; 64 more in a forward pass whose v is a view of k's first columns" } else { "" };
+        let accepted = format_args!("multiples of {step} up to {largest}{mla}");
         return Err(Error::unsupported(name, format_args!("{dim}{note}"), accepted));
     }
-    require!(dim.is_multiple_of(step), "{name}", "{dim}{note}", "a multiple of {step} up to {LARGEST_DIM}");
+    require!(dim.is_multiple_of(step), "{name}", "{dim}{note}", "a multiple of {step} up to {largest}");
     Ok(())
+}
+
+/// Whether `v` is a view of all but at most [`EXTRA_DIM`] of the columns of `k`, whose other extents it has.
+fn holds_values(k: &View, v: &View) -> bool {
+    let last = k.shape().len() - 1;
+    let is_alike = |axis: usize| k.shape()[axis] == 1 || k.strides()[axis] == v.strides()[axis];
+    let extra = k.shape()[last].checked_sub(v.shape()[last]).filter(|&extra| extra <= EXTRA_DIM && extra % 8 == 0);
+    extra.is_some() && (k.is_empty() || k.address() == v.address() && (0..last).all(is_alike))
+}
+
+/// What `qv` and `indices` rule out, beyond the shapes.
+fn check_serving(call: &Forward, sizes: &Sizes, drops: bool) -> Result<()> {
+    for (name, _) in [("qv", sizes.has_qv), ("indices", sizes.has_indices)].into_iter().filter(|&(_, has)| has) {
+        require!(!drops, "dropout", "given beside {name}", "only one of them");
+        require!(sizes.dtype != DType::E4m3, "the type of q", "e4m3 beside {name}", "f16 or bf16");
+    }
+    let Sizes { head_dim, has_qv, has_indices, .. } = *sizes;
+    require!(!has_qv || head_dim <= EXTRA_DIM, "head_dim", "{head_dim} beside qv", "at most {EXTRA_DIM}");
+    let has_window = call.options.causal || call.options.window != (None, None);
+    require!(!has_indices || !has_window, "a causal mask or a window", "given beside indices", "only one of them");
+    Ok(())
+}
+
+fn indices(view: &View) -> Result<Operand> {
+    list("indices", view).and_then(|_| Ok(masks::Broadcast::along("indices", view, &[0, 2, 3])?.rows))
 }
 
 fn cache(cache: &crate::Cache<View>) -> Result<Cache> {
@@ -121,16 +159,22 @@ fn cache(cache: &crate::Cache<View>) -> Result<Cache> {
 
 fn append(inputs: &Inputs<View>, targets: &[View; 2], sizes: &Sizes) -> Result<Append> {
     CACHE_NAMES.iter().zip(targets).try_for_each(|(name, cache)| writable(name, cache))?;
-    let table = |name, view: &View| {
-        let (shape, strides) = (view.shape(), view.strides());
-        operand(name, &View::new(view.address(), view.dtype(), &[shape[0], 1, shape[1]], &[strides[0], 0, strides[1]])?)
-    };
+    let table = |name, view: &View| list(name, view).and_then(|_| Ok(masks::Broadcast::of(name, view)?.rows));
     let rotary = |(crate::Rotary { cos, sin, interleaved }, [positions, dim]): (crate::Rotary<View>, [usize; 2])| {
-        Ok(Rotary { cos: table("rotary_cos", &cos)?, sin: table("rotary_sin", &sin)?, positions, dim, interleaved })
+        let (is_f32, cos, sin) = (cos.dtype() == DType::F32, table("rotary_cos", &cos)?, table("rotary_sin", &sin)?);
+        Ok(Rotary { cos, sin, positions, dim, interleaved, is_f32 })
     };
+    let has_values_in_keys = sizes.head_dim > NARROW_DIM && !targets[0].is_empty() && holds_values(&targets[0], &targets[1]);
+    if has_values_in_keys {
+        let is_alike = holds_values(&inputs.k, &inputs.v);
+        require!(is_alike, "v", "apart from k", "a view of k's first columns, as v_cache is of k_cache's");
+        let accepted = "the rotary columns as q, k and k_cache, and the others as qv, v and v_cache";
+        require!(sizes.rotary.is_none(), "rotary embedding", "given for keys that contain their values", "{accepted}");
+    }
     Ok(Append {
         k: operand("k", &inputs.k)?,
         v: operand("v", &inputs.v)?,
+        has_values_in_keys,
         rotary: inputs.optional.rotary.zip(sizes.rotary).map(rotary).transpose()?,
     })
 }
@@ -169,7 +213,7 @@ pub(crate) fn operand(name: &str, view: &View) -> Result<Operand> {
 }
 
 /// The address of numbers that are adjacent along their last axis, or 0 if there are none.
-pub(super) fn list(name: &str, view: &View) -> Result<u64> {
+pub(crate) fn list(name: &str, view: &View) -> Result<u64> {
     if view.is_empty() {
         return Ok(0);
     }
@@ -179,7 +223,7 @@ pub(super) fn list(name: &str, view: &View) -> Result<u64> {
     aligned(name, view.address(), view.dtype().bytes() as u64)
 }
 
-fn descale(name: &str, view: Option<&View>) -> Result<Descale> {
+pub(crate) fn descale(name: &str, view: Option<&View>) -> Result<Descale> {
     let Some(view) = view.filter(|view| !view.is_empty()) else { return Ok(Descale::default()) };
     let (shape, strides) = (view.shape(), view.strides());
     let stride = |from_end: usize| {

@@ -125,11 +125,14 @@ impl Pass<'_> {
             )
         };
         let (queries, mut logits): (Vec<_>, Vec<_>) = self.block.iter().map(start).unzip();
+        let (sequence, mut room) = (&self.block[0].sequence, Vector::new(self.sizes.value_dim));
+        let qvs: Vec<_> = self.block.iter().map(|placed| self.vectors.qv(placed, &mut room)).collect();
         for position in self.positions() {
-            let key = self.vectors.key(&self.block[0].sequence, position, self.kv_head, &mut vector);
-            for ((placed, query), logits) in self.block.iter().zip(&queries).zip(&mut logits) {
+            let key = self.vectors.key(sequence, position, self.kv_head, &mut vector);
+            let latent = self.sizes.has_qv.then(|| self.vectors.latent(sequence, position, self.kv_head, &mut room));
+            for (((placed, query), qv), logits) in self.block.iter().zip(&queries).zip(&qvs).zip(&mut logits) {
                 if placed.keys.contains(&position) {
-                    let product = dot(query, key);
+                    let product = dot(query, key) + qv.as_ref().zip(latent).map_or(0.0, |(qv, latent)| dot(qv, latent));
                     logits.keys.push(self.score_mod.logit(product, placed, position).0);
                     if self.sizes.dtype == DType::E4m3 {
                         let spread = (dot(query, query) * dot(key, key) / key.len() as f64).sqrt();

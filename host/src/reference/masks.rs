@@ -11,7 +11,7 @@ pub(super) struct Masks<'a> {
 impl Masks<'_> {
     /// Whether the row sees one of its [`Placed::keys`].
     pub fn shows(&self, Placed { row: Row { batch, head, query }, blocks, .. }: &Placed, position: usize) -> bool {
-        let OptionalInputs { mask, bias, block_mask, .. } = self.optional;
+        let OptionalInputs { mask, bias, block_mask, indices, .. } = self.optional;
         let is_covered = |array: &Array| array.shape().last().is_some_and(|&keys| keys == 1 || position < keys);
         let in_block = |(size, listed): &Blocks| match listed.get(&(position / size)) {
             Some(&Some(pattern)) => block_mask.and_then(|mask| mask.partial).is_some_and(|[_, bits]| {
@@ -22,6 +22,7 @@ impl Masks<'_> {
         };
         mask.iter().chain(bias).all(is_covered)
             && mask.is_none_or(|mask| mask.number([*batch, *head, *query, position]) != 0.0)
+            && indices.is_none_or(|lists| lists.element::<i32>(lists.offset(&[*batch, *query, position])) >= 0)
             && blocks.as_ref().is_none_or(in_block)
     }
 

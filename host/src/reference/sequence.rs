@@ -43,11 +43,16 @@ pub(super) struct Placed {
 }
 
 impl Placed {
-    /// A packed row outside all sequences sees no key.
+    /// A packed row outside all sequences sees no key. A query with `indices` is a sequence of its own.
     pub fn new(row: Row, lists: &Lists, options: &Options) -> Self {
         let Some(sequence) = Sequence::holding(row, lists.query_offsets.as_deref(), lists) else {
             return Self { row, sequence: Sequence::default(), diagonal: 0, keys: 0..0, blocks: None };
         };
+        if lists.indices.is_some() {
+            let (query, places) = (row.query, lists.sizes.seqlen_k);
+            let sequence = Sequence { queries: query..query + 1, keys: query * places..(query + 1) * places, ..sequence };
+            return Self { row, sequence, diagonal: 0, keys: 0..places, blocks: None };
+        }
         let (query, queries, keys) = (row.query - sequence.queries.start, sequence.queries.len(), sequence.keys.len());
         let diagonal = (query + keys) as i64 - queries as i64;
         let (window, range) = (options.visible_keys(query, queries, keys), lists.masks.key_range(row.batch, row.query));

@@ -32,7 +32,7 @@ impl Vectors<'_> {
         let (query, options) = (room.load(&self.call.inputs.q, [row.batch, row.query, row.head]), &self.call.options);
         if !keys.is_empty() {
             let sizes = &self.lists.sizes;
-            self.descale(0, query, sequence, row.head / (sizes.heads / sizes.kv_heads), false);
+            self.descale([0; 2], query, sequence, row.head / (sizes.heads / sizes.kv_heads), false);
             let is_masked = options.causal || options.window != (None, None);
             self.rotate(
                 query,
@@ -49,25 +49,37 @@ impl Vectors<'_> {
         if is_new {
             self.rotate(key, slot);
         }
-        self.descale(1, key, sequence, head, is_new);
+        self.descale([1; 2], key, sequence, head, is_new);
         key
     }
 
     pub fn value<'v>(&self, sequence: &Sequence, position: usize, head: usize, room: &'v mut Vector) -> &'v [f64] {
         let value = self.load(1, sequence, position, head, room);
-        self.descale(2, value, sequence, head, sequence.keys.start + position >= self.first_new(sequence));
+        self.descale([2; 2], value, sequence, head, sequence.keys.start + position >= self.first_new(sequence));
         value
     }
 
-    /// Applies the descale of Q, K or V, if there is one. A vector that `is_new` to an e4m3 cache is quantised first.
-    fn descale(&self, which: usize, vector: &mut [f64], sequence: &Sequence, kv_head: usize, is_new: bool) {
+    /// A row's `qv`, if the call has one.
+    pub fn qv(&self, Placed { row, .. }: &Placed, room: &mut Vector) -> Option<Vec<f64>> {
+        self.call.inputs.optional.qv.map(|qv| room.load(&qv, row.index()).to_vec())
+    }
+
+    /// A value as `qv` meets it, which is with the keys' descale.
+    pub fn latent<'v>(&self, sequence: &Sequence, position: usize, head: usize, room: &'v mut Vector) -> &'v [f64] {
+        let latent = self.load(1, sequence, position, head, room);
+        self.descale([2, 1], latent, sequence, head, sequence.keys.start + position >= self.first_new(sequence));
+        latent
+    }
+
+    /// Applies the second of two descales, of Q, K or V. A vector that `is_new` to an e4m3 cache is quantised by the first.
+    fn descale(&self, which: [usize; 2], vector: &mut [f64], sequence: &Sequence, kv_head: usize, is_new: bool) {
         if self.lists.sizes.kv_dtype != DType::E4m3 {
             return;
         }
-        let descale =
-            self.call.inputs.optional.descales[which].map_or(1.0, |list| list.number([sequence.index, kv_head]));
+        let descales = &self.call.inputs.optional.descales;
+        let [stored, read] = which.map(|which| descales[which].map_or(1.0, |list| list.number([sequence.index, kv_head])));
         for x in vector {
-            *x = f64::from(descale) * if is_new { DType::E4m3.round((*x as f32 / descale).into()) } else { *x };
+            *x = f64::from(read) * if is_new { DType::E4m3.round((*x as f32 / stored).into()) } else { *x };
         }
     }
 

@@ -1,5 +1,5 @@
 //! A pass for Ampere and every later GPU. A CTA takes one tile, and all its warps load the next streamed block while
-//! they work on the current one.
+//! they work on the current one. With one stage they load it afterwards.
 
 use super::block::{Block, Listed, block_at};
 use super::gradients::Gradients;
@@ -30,17 +30,17 @@ const fn stage_bytes<C: Config>() -> u32 {
 }
 
 const fn stages_end<C: Config>() -> u32 {
-    Stationary::<C>::STATIONARY_BYTES + 2 * stage_bytes::<C>()
+    Stationary::<C>::STATIONARY_BYTES + C::PASS.stages * stage_bytes::<C>()
 }
 
-/// The shared memory of a CTA: its stationary rows, two stages, its fragments' bias and notes, and each warp's tile.
+/// The shared memory of a CTA: its stationary rows, its stages, its fragments' bias and notes, and each warp's tile.
 pub(crate) const fn shared_bytes<C: Config>() -> u32 {
     stages_end::<C>() + bias_bytes::<C>() + C::PASS.note_bytes() + C::PASS.warps * WorkTile::BYTES
 }
 
 #[inline]
 fn stage<C: Config>(step: u32) -> (Streamed<C>, BlockStats) {
-    let first = arch::shared_base() + Stationary::<C>::STATIONARY_BYTES + step % 2 * stage_bytes::<C>();
+    let first = arch::shared_base() + Stationary::<C>::STATIONARY_BYTES + step % C::PASS.stages * stage_bytes::<C>();
     (Side::at(first), BlockStats(first + Streamed::<C>::BYTES))
 }
 
@@ -83,7 +83,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     let is_visited = |block: u32| block as i32 >= blocks.last() as i32;
     while is_visited(block) {
         let next = blocks.after_in_heads((head, block), params.heads);
-        if is_visited(next.1) {
+        if C::PASS.stages > 1 && is_visited(next.1) {
             start_loading::<C>(params, address, step + 1, next);
         }
         let ((streamed, stats), start) = (stage::<C>(step), block.wrapping_mul(size));
@@ -96,11 +96,17 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
             let operands = left_operands(&mut fragments, &mut gradients, first_row, &streamed, block);
             // Here the load has free registers, and the products hide its latency.
             let row_stats = fetch();
-            accumulate(&mut gradients, &operands, &streamed);
+            accumulate(&mut gradients, &operands, &streamed, params.first_column::<C>());
             row_stats
         } else {
             fetch()
         };
+        if C::PASS.stages == 1 {
+            arch::sync_threads();
+            if is_visited(next.1) {
+                start_loading::<C>(params, address, step + 1, next);
+            }
+        }
         (step, (head, block)) = (step + 1, next);
         finish_loading::<C>(address, step, row_stats);
         if Gradients::<C>::is_due(step) && is_visited(block) {
@@ -154,14 +160,15 @@ unsafe fn accumulate<C: Config>(
     gradients: &mut [Gradients<C>; 2],
     operands: &[[LeftOperand<C>; 2]; 2],
     streamed: &Streamed<C>,
+    first_column: u32,
 ) {
     if C::PASS.computes_ds() {
         let sums = gradients.each_mut().map(|gradients| &mut gradients.first);
-        warp::add_product(sums, C::PASS.fragments, &operands[0], streamed.first);
+        warp::add_product(sums, C::PASS.fragments, &operands[0], streamed.first.columns(first_column));
     }
     if C::PASS.computes_dv() {
         let sums = gradients.each_mut().map(|gradients| &mut gradients.second);
-        warp::add_product(sums, C::PASS.fragments, &operands[1], streamed.second);
+        warp::add_product(sums, C::PASS.fragments, &operands[1], streamed.second.columns(first_column));
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Params {
     /// Rows in a streamed block.
     pub block: u32,
     pub is_over_keys: u32,
-    /// The rows of a tile over [`CTA_ROWS`].
+    /// The rows of a tile over [`CTA_ROWS`], rounded up.
     pub slices: u32,
     /// The CTAs that share some rows' columns. It is 1 after a pass over queries, whose rows have statistics to refine.
     pub column_groups: u32,
@@ -50,6 +50,9 @@ unsafe fn kernel<E: Element>(params: &Params, _: u64) {
     let (number, slice) = divide(place, params.slices);
     let Some(tile) = pass.schedule.tile(number) else { return };
     let rows = &Rows { tile, first: slice * CTA_ROWS + 16 * warp() };
+    if rows.first >= pass.schedule.tile_tokens {
+        return;
+    }
     // Parts whose heads have lists of their own are not split by length.
     let has_list = pass.custom.lists.exist() & (pass.split.lengths > 1);
     let lengths = lengths_in_use(pass, is_over_keys, blocks(pass, &tile, is_over_keys, has_list, params.block.max(1)));

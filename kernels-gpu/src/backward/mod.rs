@@ -94,6 +94,8 @@ pub struct Params {
     pub bias: Bias,
     /// 1 if dS is to be the gradient of the logits, which the bias has, and so lacks a softcap's slope.
     pub omits_slope: u32,
+    /// In a [sliced](Pass::is_sliced) pass: the first of the launch's columns, at which `gradients` start.
+    pub first_column: u32,
 }
 
 /// What a pass computes.
@@ -123,7 +125,7 @@ pub struct Pass {
     /// Consumer warps, and their fragments of 16 rows.
     pub warps: u32,
     pub fragments: usize,
-    /// Hopper's stages for streamed blocks, and for each warpgroup's stationary rows.
+    /// The stages for streamed blocks, and on Hopper for each warpgroup's stationary rows.
     pub stages: u32,
     pub stationary_stages: u32,
     /// The pairs of a block's fragments whose row statistics are loaded ahead. Each takes four registers.
@@ -131,6 +133,24 @@ pub struct Pass {
 }
 
 impl Pass {
+    /// The most columns of a gradient that a warp's registers hold.
+    pub const MOST_COLUMNS: usize = 256;
+
+    /// Whether it takes a launch for each [`Self::MOST_COLUMNS`] of its gradient. Each computes all of P and dS.
+    pub const fn is_sliced(&self) -> bool {
+        self.dim > Self::MOST_COLUMNS
+    }
+
+    /// The columns of each gradient in one launch.
+    pub const fn columns(&self) -> [usize; 2] {
+        if self.is_sliced() { [Self::MOST_COLUMNS; 2] } else { [self.dim, self.value_dim] }
+    }
+
+    /// Hopper's consumer warpgroups.
+    const fn groups(&self) -> u32 {
+        self.warps / 4
+    }
+
     /// Rows in a tile.
     pub const fn rows(&self) -> usize {
         16 * self.fragments * self.warps as usize
@@ -174,8 +194,24 @@ pub(crate) trait Config {
     type Element: Element;
     type Dim: Extent;
     type ValueDim: Extent;
+    /// Those of [`Pass::columns`].
+    type Columns: Extent;
+    type ValueColumns: Extent;
     type Block: Extent;
     type Rows: Extent;
+}
+
+impl Params {
+    /// The columns that this launch computes of a gradient, or more if those are all that it can.
+    #[inline]
+    fn columns<C: Config>(&self, gradient: usize) -> u32 {
+        self.dims[gradient] - self.first_column::<C>()
+    }
+
+    #[inline]
+    fn first_column<C: Config>(&self) -> u32 {
+        if C::PASS.is_sliced() { self.first_column } else { 0 }
+    }
 }
 
 /// A fragment's stage for the bias, in a pass that has one.

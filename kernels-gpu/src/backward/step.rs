@@ -134,7 +134,7 @@ impl<'a, C: Config> Fragment<'a, C> {
         mut dots: Scores<C>,
         dp: impl FnOnce() -> Scores<C>,
         block: Block,
-        first: &mut Accumulator<C::Dim>,
+        first: &mut Accumulator<C::Columns>,
     ) -> [LeftOperand<C>; 2] {
         if C::PASS.has_options && self.params.score_mod.is_active() {
             return self.with_score_mod(dots, dp(), block, first);
@@ -176,7 +176,7 @@ impl<'a, C: Config> Fragment<'a, C> {
         mut p: Scores<C>,
         mut dp: Scores<C>,
         block: Block,
-        first: &mut Accumulator<C::Dim>,
+        first: &mut Accumulator<C::Columns>,
     ) -> [LeftOperand<C>; 2] {
         let (refines, is_capped) = (self.refines_deltas(), self.params.score_mod.is_capped());
         if C::PASS.computes_ds() {
@@ -205,7 +205,7 @@ impl<'a, C: Config> Fragment<'a, C> {
 
     /// Makes the scores of rows with an extreme LSE small enough for [`Self::to_exponents`].
     #[inline(always)]
-    unsafe fn handle_extremes(&mut self, scores: &mut Scores<C>, block: Block, first: &mut Accumulator<C::Dim>) {
+    unsafe fn handle_extremes(&mut self, scores: &mut Scores<C>, block: Block, first: &mut Accumulator<C::Columns>) {
         if self.has_extreme_rows {
             if !Self::IS_OVER_KEYS {
                 first.scale_rows(self.sums.raise_bases(self.params, &self.mask.rows.load(), scores.reduce(arch::max)));

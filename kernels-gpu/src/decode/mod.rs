@@ -6,6 +6,7 @@
 mod attend;
 mod partial;
 
+pub(crate) use partial::Partial;
 pub use partial::partial_bytes;
 
 use crate::arch;
@@ -17,7 +18,6 @@ use crate::tensor::Tensor;
 use crate::tile::{Element, Extent, Storage};
 use crate::work::{Query, WorkTile};
 use attend::{WarpLayout, attend};
-use partial::Partial;
 
 /// The rows of a tile.
 pub const ROWS: u32 = 64;
@@ -26,6 +26,8 @@ pub const THREADS: u32 = 32 * WARPS;
 pub const COUNTER_BYTES: u64 = 16;
 const WARPS: u32 = ROWS / 16;
 const STAGES: u32 = 3;
+/// One CTA merges all splits of a tile, so more than about this many are slower.
+const MOST_SPLITS: u32 = 64;
 
 /// The parameters of the decoding kernels.
 #[repr(C)]
@@ -82,7 +84,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     }
     let Forward { schedule, window, custom, .. } = &params.forward;
     let mask = (window, C::IS_CUSTOM.then_some(&custom.lists));
-    let mut splits = Splits::new(schedule, mask, &params.partition, C::Keys::N as u32);
+    let mut splits = Splits::new(schedule, mask, &params.partition, [arch::block_idx(), C::Keys::N as u32, MOST_SPLITS]);
     while let Some(split) = splits.next() {
         work_on::<C>(params, &split);
         arch::sync_threads();
@@ -105,7 +107,7 @@ unsafe fn work_on<C: Config>(params: &Params, split: &Split) {
         let load = |key_warp| Partial::load_shared::<C::Dim>(warps.partial_address::<C>(key_warp, row), column);
         let merged = Partial::merge::<{ WARPS as usize }>(warps.key_warps, score_mod, load);
         if split.count == 1 {
-            merged.epilogue::<C>(forward, score_mod, tile, query, column);
+            merged.epilogue::<C::Element, C::Cached>(forward, score_mod, C::IS_CUSTOM, (tile, query, column));
         } else {
             merged.store(partial(query, split.index), column, forward.value_dim);
         }
@@ -113,7 +115,8 @@ unsafe fn work_on<C: Config>(params: &Params, split: &Split) {
     if semaphore.is_last() {
         for_each_part::<C>(forward, tile, warps.rows, |_, query, column| {
             let load = |index| Partial::load(partial(query, index), column, forward.value_dim);
-            Partial::merge::<16>(split.count, score_mod, load).epilogue::<C>(forward, score_mod, tile, query, column);
+            let merged = Partial::merge::<16>(split.count, score_mod, load);
+            merged.epilogue::<C::Element, C::Cached>(forward, score_mod, C::IS_CUSTOM, (tile, query, column));
         });
     }
 }
@@ -136,7 +139,7 @@ unsafe fn for_each_part<C: Config>(forward: &Forward, tile: &WorkTile, rows: u32
 
 /// Where the first split of a tile stores a query's partial result.
 #[inline]
-fn first_partial(params: &Params, Split { first_range, pair, .. }: &Split, tile: &WorkTile, query: Query) -> u64 {
+pub(crate) fn first_partial(params: &Params, Split { first_range, pair, .. }: &Split, tile: &WorkTile, query: Query) -> u64 {
     if params.partition.splits != 0 {
         let token = params.packs_partials * tile.sequence.first_query + query.token;
         return params.partials.row(tile.sequence.batch, token, query.head);

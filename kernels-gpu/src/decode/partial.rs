@@ -8,7 +8,7 @@ use crate::arch;
 use crate::params::Forward;
 use crate::score::ScoreMod;
 use crate::softmax::MaxAndSum;
-use crate::tile::{Accumulator, Element, Extent, column, lane, widening};
+use crate::tile::{Accumulator, Element, Extent, Storage, column, lane, widening};
 use crate::work::{Query, WorkTile};
 use core::hint::select_unpredictable;
 
@@ -56,7 +56,7 @@ pub struct Partial {
 }
 
 impl Partial {
-    const EMPTY: Self = Self { values: [0.0; 4], stats: MaxAndSum::EMPTY };
+    pub const EMPTY: Self = Self { values: [0.0; 4], stats: MaxAndSum::EMPTY };
 
     #[inline]
     fn from_bits(values: [u32; 4], max: u32, sum: u32) -> Self {
@@ -113,28 +113,39 @@ impl Partial {
         merged
     }
 
-    /// Normalises and stores the result over all of a query's keys.
+    /// Merges the results of two lanes whose numbers differ in one `bit`. Both get the same.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn merge_lanes(self, bit: u32, score_mod: &ScoreMod) -> Self {
+        let of = |lane: u32| {
+            let word = |x: f32| arch::shuffle(x.to_bits(), lane);
+            Self::from_bits(self.values.map(word), word(self.stats.max), word(self.stats.sum))
+        };
+        let [lower, upper] = [lane() & !bit, lane() | bit].map(of);
+        Self::merge::<2>(2, score_mod, |index| if index == 0 { lower } else { upper })
+    }
+
+    /// Normalises and stores the result over all of a query's keys, which are of type `S`. Under a mask that
+    /// `is_custom`, a sum of 0 tells that there are none.
     ///
     /// # Safety
     /// `params` describes the tensors that the query is in.
     #[inline]
-    pub unsafe fn epilogue<C: Config>(
+    pub unsafe fn epilogue<E: Element, S: Storage>(
         self,
         params: &Forward,
         score_mod: &ScoreMod,
-        tile: &WorkTile,
-        query: Query,
-        column: u32,
+        is_custom: bool,
+        (tile, query, column): (&WorkTile, Query, u32),
     ) {
-        let is_masked = params.window.is_fully_masked(tile, query.token) | C::IS_CUSTOM & (self.stats.sum == 0.0);
-        let result = self.stats.result::<C::Element>(score_mod).unless_masked(is_masked).with_sink(score_mod, query);
-        let factor = result.normaliser * params.value_descale::<C::Cached>(tile);
+        let is_masked = params.window.is_fully_masked(tile, query.token) | is_custom & (self.stats.sum == 0.0);
+        let result = self.stats.result::<E>(score_mod).unless_masked(is_masked).with_sink(score_mod, query);
+        let factor = result.normaliser * params.value_descale::<S>(tile);
         let [a, b, c, d] = self.values.map(|value| if is_masked { 0.0 } else { value * factor });
-        arch::store_global_x2(
-            tile.query_address(&params.out, query) + 2 * column as u64,
-            [C::Element::pack(a, b), C::Element::pack(c, d)],
-            true,
-        );
+        let address = tile.query_address(&params.out, query) + 2 * column as u64;
+        arch::store_global_x2(address, [E::pack(a, b), E::pack(c, d)], true);
         let wants_lse = (params.lse.address != 0) & (column == 0);
         arch::store_global(tile.query_address(&params.lse, query), result.lse.to_bits(), wants_lse);
     }

@@ -20,7 +20,7 @@ pub unsafe fn epilogue<C: Config>(params: &Forward, rows: &Rows, softmax: &Softm
     RowResult::add_sinks(&mut results, &params.score_mod, rows);
     let scale = output_scale::<C>(params, &rows.tile);
     // A fully masked row is zero even if its sequence's descale is not a number.
-    let scale = |result: RowResult| if C::IS_FP8 && result.normaliser == 0.0 { 0.0 } else { scale };
+    let scale = |result: RowResult| if C::IS_SCALED && result.normaliser == 0.0 { 0.0 } else { scale };
     values.scale_rows(results.map(|result| result.normaliser * scale(result)));
     let out = rows.in_tensor(&params.out, params.value_dim);
     if writes_bf16::<C>(params) {

@@ -6,13 +6,15 @@ mod fallback;
 pub mod hopper;
 pub mod stage;
 
+use crate::arch;
 use crate::bias::BiasStage;
 use crate::config::Config;
+use crate::kernel::Family;
 use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
 use crate::score::ScoreMod;
 use crate::softmax::{Scores, Softmax};
-use crate::tile::{Bf16, Element, Extent, GlobalRows, Operand, Storage};
+use crate::tile::{Bf16, E4m3, Element, Extent, GlobalRows, Operand, Storage};
 use crate::work::{Rows, SharedRows, WorkTile};
 
 /// A fragment's stage for the bias, in a kernel that has one.
@@ -145,7 +147,34 @@ unsafe fn output_rows(params: &Forward, rows: SharedRows) -> GlobalRows {
 /// The descales are readable.
 #[inline]
 unsafe fn output_scale<C: Config>(params: &Forward, tile: &WorkTile) -> f32 {
-    if C::VARIANT.drops { params.dropout.keep_scale } else { params.value_descale::<C::Element>(tile) }
+    match (C::VARIANT.drops, C::IS_SCALED) {
+        (true, _) => params.dropout.keep_scale,
+        (_, true) => params.value_descale::<E4m3>(tile),
+        _ => 1.0,
+    }
+}
+
+/// A tile's score mod, with its descales.
+///
+/// # Safety
+/// As [`Forward::score_mod_of`].
+#[inline]
+unsafe fn score_mod<C: Config>(params: &Forward, tile: &WorkTile) -> ScoreMod {
+    if C::IS_SCALED { params.score_mod_of::<E4m3>(tile) } else { params.score_mod }
+}
+
+/// As [`Storage::load_wide`], for the 8 numbers from a `column` of a key's or a value's `row`.
+///
+/// # Safety
+/// Likewise.
+#[inline]
+unsafe fn load_cached<C: Config>(params: &Forward, row: u64, column: u32, active: bool) -> [u32; 4] {
+    if !(C::VARIANT.gathers && params.fp8.widens != 0) {
+        return C::Element::load_wide(row + (C::Element::BYTES * column) as u64, active);
+    }
+    let words = arch::load_global_x2(row + column as u64, active);
+    let [[a, b], [c, d]] = words.map(|word| E4m3::widen::<Wide<C>>(word, Family::Sm90));
+    [a, b, c, d]
 }
 
 /// The type of the kernel's inputs, or f16 if that is e4m3.

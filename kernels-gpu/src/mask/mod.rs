@@ -157,7 +157,7 @@ impl<'a> Mask<'a> {
 
     /// As [`Self::is_partial`], but places past the sequence's end need not count: their values are loaded as zeros.
     #[inline]
-    fn hides_keys<W: Extent>(&self, visit: Visit, zero: u32) -> bool {
+    pub fn hides_keys<W: Extent>(&self, visit: Visit, zero: u32) -> bool {
         if self.custom.is_some() {
             return visit.is_partial + zero != 0;
         }

@@ -76,6 +76,16 @@ impl Schedule {
     /// As [`Self::tile`].
     #[inline(always)]
     pub(crate) unsafe fn tile_if_custom(&self, number: u32, is_custom: bool) -> Option<WorkTile> {
+        let (exists, tile) = self.candidate(number, is_custom);
+        exists.then_some(tile)
+    }
+
+    /// Whether a number stands for a tile, and for which.
+    ///
+    /// # Safety
+    /// As [`Self::tile`].
+    #[inline(always)]
+    pub(crate) unsafe fn candidate(&self, number: u32, is_custom: bool) -> (bool, WorkTile) {
         let before_last_group = self.pairs - self.last_group_pairs;
         let before = (divide(number, self.group_pairs * self.pair_tiles).0 * self.group_pairs).min(before_last_group);
         let width = if before == before_last_group { self.last_group_pairs } else { self.group_pairs };
@@ -94,11 +104,7 @@ impl Schedule {
         let sequence = self.sequence(part);
         let first_slot = if self.is_packed() { divide(sequence.first_query, self.tile_tokens).0 + part } else { 0 };
         let token = slot.wrapping_sub(first_slot) as u64 * self.tile_tokens as u64;
-        any((token < sequence.queries as u64) & self.takes(&sequence)).then_some(self.tile_of(
-            sequence,
-            token as u32,
-            pair,
-        ))
+        (any((token < sequence.queries as u64) & self.takes(&sequence)), self.tile_of(sequence, token as u32, pair))
     }
 
     /// The (batch, head) pairs of one sequence.
@@ -189,14 +195,13 @@ impl TileScheduler {
     /// # Safety
     /// One converged warp of the CTA calls it, and the counter and offsets are valid.
     #[inline]
-    unsafe fn next(&mut self, schedule: &Schedule, is_custom: bool) -> Option<WorkTile> {
+    pub unsafe fn next(&mut self, schedule: &Schedule, is_custom: bool) -> Option<WorkTile> {
         let [cta, ctas] = [arch::block_idx(), arch::grid_dim()];
         loop {
             let number = if self.round >= self.static_rounds && schedule.counter != 0 {
                 self.static_rounds * ctas + uniform(arch::atomic_add(schedule.counter, 1, lane() == 0))
             } else {
-                // Reversing the order in every other round evens out tiles that get shorter.
-                self.round * ctas + if self.round.is_multiple_of(2) { cta } else { ctas - 1 - cta }
+                number_in_round(self.round, [cta, ctas])
             };
             self.round += 1;
             if number >= schedule.tiles() {
@@ -207,4 +212,10 @@ impl TileScheduler {
             }
         }
     }
+}
+
+/// A CTA's tile where there is no counter. Reversing the order in every other round evens out tiles that get shorter.
+#[inline]
+pub(crate) fn number_in_round(round: u32, [cta, ctas]: [u32; 2]) -> u32 {
+    round * ctas + if round.is_multiple_of(2) { cta } else { ctas - 1 - cta }
 }

@@ -31,11 +31,10 @@ impl Partition {
     pub const SHORTEST_TILE: u32 = 2;
     /// The workload has fewer blocks than this. Only offsets that are not sorted can exceed it, and they get no work.
     pub const MAX_WORKLOAD: u32 = 1 << 30;
-    /// One CTA merges all splits of a tile, so more than about this many are slower.
-    const MOST_SPLITS: u32 = 64;
 }
 
 /// Some of a tile's blocks of keys.
+#[derive(Default)]
 pub(crate) struct Split {
     pub tile: WorkTile,
     /// Never empty.
@@ -109,7 +108,7 @@ impl Workload<'_> {
 }
 
 impl<'a> Splits<'a> {
-    /// Measures the workload, and finds this CTA's range in it.
+    /// Measures the workload, and finds a `cta`'s range in it. No tile gets many more than `most_splits`.
     ///
     /// # Safety
     /// The warp is converged, the schedule's lists are readable, its tiles hold a power of two of tokens, and no
@@ -119,10 +118,10 @@ impl<'a> Splits<'a> {
         schedule: &'a Schedule,
         (window, lists): (&'a Window, Option<&'a BlockLists>),
         partition: &'a Partition,
-        block_keys: u32,
+        [cta, block_keys, most_splits]: [u32; 3],
     ) -> Self {
-        let range = partition.pairs.divide(arch::block_idx());
-        let pair = arch::block_idx() - range * partition.pairs.value;
+        let range = partition.pairs.divide(cta);
+        let pair = cta - range * partition.pairs.value;
         let workload = Workload { schedule, window, lists, block_keys, pair };
 
         // Each lane measures a run of sequences.
@@ -139,7 +138,7 @@ impl<'a> Splits<'a> {
         let total = arch::shuffle(end, 31) % Partition::MAX_WORKLOAD;
         let even_range = partition.ranges.divide(total + partition.ranges.value - 1);
         let range_length =
-            even_range.max((arch::redux_max(longest as i32) as u32).div_ceil(Partition::MOST_SPLITS)).max(1);
+            even_range.max((arch::redux_max(longest as i32) as u32).div_ceil(most_splits)).max(1);
 
         let start = range.saturating_mul(range_length).min(total);
         let todo = start..(start + range_length).min(total);
@@ -159,6 +158,16 @@ impl<'a> Splits<'a> {
     /// As [`Self::new`].
     #[inline]
     pub unsafe fn next(&mut self) -> Option<Split> {
+        let mut split = Split::default();
+        self.find(&mut split).then_some(split)
+    }
+
+    /// As [`Self::next`], where registers are few: ptxas holds the undefined fields of a `None` from the kernel's start.
+    ///
+    /// # Safety
+    /// As [`Self::new`].
+    #[inline]
+    pub unsafe fn find(&mut self, split: &mut Split) -> bool {
         let schedule = self.workload.schedule;
         while self.todo.start < self.todo.end && self.part < schedule.parts() {
             let work = self.workload.work(self.part);
@@ -187,7 +196,7 @@ impl<'a> Splits<'a> {
                 continue;
             }
             self.todo.start = tile_start + if to == blocks { work.tile_length() } else { to };
-            return (tile_start + from < self.todo.end).then(|| Split {
+            *split = Split {
                 tile: schedule.tile_of(work.sequence, tile * schedule.tile_tokens, self.workload.pair),
                 blocks: work.blocks.split(from..to),
                 index,
@@ -195,9 +204,10 @@ impl<'a> Splits<'a> {
                 first_range,
                 is_within_range: into_range + blocks <= self.range_length,
                 pair: self.workload.pair,
-            });
+            };
+            return tile_start + from < self.todo.end;
         }
-        None
+        false
     }
 }
 

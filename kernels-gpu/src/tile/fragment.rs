@@ -33,7 +33,7 @@ macro_rules! extents {
         }
     )*};
 }
-extents!(8 16 32 48 64 80 96 112 128 144 160 176 192 256);
+extents!(8 16 32 48 64 80 96 112 128 144 160 176 192 256 512);
 
 /// The first column of a fragment that this lane holds.
 #[inline]

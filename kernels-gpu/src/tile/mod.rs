@@ -2,6 +2,7 @@
 
 mod element;
 mod fragment;
+mod gather;
 mod global;
 mod pipeline;
 mod shared;
@@ -11,10 +12,11 @@ pub mod widening;
 
 pub use element::{Bf16, E4m3, Element, F16, Storage};
 pub use fragment::{Accumulator, Extent, N, Operand, across_row, column, joined_order, transpose_square};
+pub use gather::RowAddresses;
 pub use global::{FLUSH_INTERVAL, GlobalRows};
 pub use pipeline::{Consumer, EmptyStage, FixupBarrier, Pipeline, Producer};
 pub use shared::{Shared, Threads};
-pub use warpgroup::{InFlight, Product, Right, Transposed, Warpgroup};
+pub use warpgroup::{InFlight, InHalves, Product, Right, Transposed, Warpgroup};
 
 use crate::arch;
 

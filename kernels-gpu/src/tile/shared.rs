@@ -68,6 +68,18 @@ impl<E: Storage, R: Extent, C: Extent> Shared<E, R, C> {
         Shared { address: self.row(0, first), panel_bytes: self.panel_bytes, shape: PhantomData }
     }
 
+    /// Some columns from `first`, which starts a panel, on.
+    #[inline]
+    pub fn columns<Part: Extent>(self, first: u32) -> Shared<E, R, Part> {
+        Shared { address: self.row(first / Self::PANEL_COLUMNS, 0), panel_bytes: self.panel_bytes, shape: PhantomData }
+    }
+
+    /// The address of a row's `chunk`th 16 bytes in a panel.
+    #[inline]
+    pub(super) fn chunk(self, panel: u32, row: u32, chunk: u32) -> u32 {
+        self.row(panel, 0) + swizzled(0, row, chunk)
+    }
+
     /// The same tile, but with descriptors that are computed where they are used: see [`arch::opaque`].
     #[inline]
     pub fn opaque(self) -> Self {

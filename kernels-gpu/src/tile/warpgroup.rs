@@ -133,6 +133,21 @@ impl<E: Storage, K: Extent, W: Extent> Right<E, K, W> for Shared<E, K, W> {
     }
 }
 
+/// A tile that is taken at most 128 columns at a time. ptxas allows no wider instruction in a CTA of 512 threads.
+#[derive(Clone, Copy)]
+pub struct InHalves<T>(pub T);
+
+impl<E: Storage, K: Extent, W: Extent> Right<E, K, W> for InHalves<Shared<E, K, W>> {
+    #[inline]
+    unsafe fn add_step(self, d: &mut [[f32; 4]], a: [u32; 4], step: usize) {
+        let (left, right) = d.split_at_mut(if W::N > 128 { 16 } else { d.len() });
+        self.0.add_step(left, a, step);
+        if !right.is_empty() {
+            self.0.columns::<W>(128).add_step(right, a, step);
+        }
+    }
+}
+
 /// The transpose of a tile.
 #[derive(Clone, Copy)]
 pub struct Transposed<T>(pub T);

@@ -13,6 +13,7 @@ pub(super) const HOPPER_128: Variant = Variant {
     holds_queries: false,
     blocks: 1,
     reads_pages: true,
+    gathers: false,
     drops: false,
     masking: Masking::Window,
     stages: 2,
@@ -65,6 +66,11 @@ const fn dropping(tiles: Variant) -> Variant {
 
 const fn masked(tiles: Variant) -> Variant {
     Variant { masking: Masking::Custom, ..tiles }
+}
+
+/// The further warpgroup takes some of the consumers' registers.
+const fn gathering(tiles: Variant) -> Variant {
+    Variant { gathers: true, ..tiles }
 }
 
 /// The bias takes the shared memory of a stage.
@@ -167,6 +173,19 @@ forward_kernels! {
     sm80_f16_d64_dropout: ampere, F16, Vector, dropping(AMPERE_64);
     sm80_f16_d128_dropout: ampere, F16, Vector, dropping(AMPERE_128);
     sm80_f16_d256_dropout: ampere, F16, Vector, dropping(AMPERE_256);
+
+    sm90_bf16_d64_gather: hopper, Bf16, Auto, gathering(speculative(HOPPER_64, Widened, 2));
+    sm90_bf16_d64_gather_masked: hopper, Bf16, Auto, gathering(masked(speculative(HOPPER_64, Widened, 2)));
+    sm90_bf16_d128_gather: hopper, Bf16, Auto, gathering(speculative(HOPPER_128, Widened, 2));
+    sm90_bf16_d128_gather_masked: hopper, Bf16, Auto, gathering(masked(speculative(HOPPER_128, Widened, 2)));
+    sm90_bf16_d256_gather: hopper, Bf16, Auto, gathering(speculative(Variant { keys: 48, stages: 3, ..HOPPER_256 }, Rounded, 0));
+    sm90_bf16_d256_gather_masked: hopper, Bf16, Auto, gathering(masked(speculative(Variant { keys: 32, stages: 4, ..HOPPER_256 }, Rounded, 0)));
+    sm90_f16_d64_gather: hopper, F16, Auto, gathering(speculative(HOPPER_64, Widened, 2));
+    sm90_f16_d64_gather_masked: hopper, F16, Auto, gathering(masked(speculative(HOPPER_64, Widened, 2)));
+    sm90_f16_d128_gather: hopper, F16, Auto, gathering(speculative(HOPPER_128, Widened, 2));
+    sm90_f16_d128_gather_masked: hopper, F16, Auto, gathering(masked(speculative(HOPPER_128, Widened, 2)));
+    sm90_f16_d256_gather: hopper, F16, Auto, gathering(speculative(Variant { keys: 48, stages: 3, ..HOPPER_256 }, Rounded, 0));
+    sm90_f16_d256_gather_masked: hopper, F16, Auto, gathering(masked(speculative(Variant { keys: 32, stages: 4, ..HOPPER_256 }, Rounded, 0)));
 
     sm90_bf16_d64_masked: hopper, Bf16, Tensor, masked(speculative(HOPPER_64, Widened, 2));
     sm90_bf16_d128_masked: hopper, Bf16, Tensor, masked(speculative(HOPPER_128, Widened, 8));

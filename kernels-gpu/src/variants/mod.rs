@@ -48,12 +48,14 @@ mod experiments;
 mod list;
 mod passes;
 mod products;
+mod wide;
 
 pub use crate::config::{Masking, MaxPolicy, RowSum, Variant};
 pub use crate::kernel::{Family, Kernel, Purpose};
 pub use decoding::{DECODE_KERNELS, DecodeKernel};
 pub use passes::{BACKWARD_KERNELS, BackwardKernel};
 pub use products::{PRODUCT_KERNELS, ProductKernel};
+pub use wide::{WIDE_KERNELS, WideKernel};
 
 use crate::arch::Format;
 
@@ -107,6 +109,8 @@ pub fn all() -> impl Iterator<Item = &'static Kernel> {
     let backward =
         BACKWARD_KERNELS.iter().map(|backward| &backward.kernel).chain(&crate::backward::preprocess::KERNELS);
     attention
+        .chain(WIDE_KERNELS.iter().map(|wide| &wide.kernel))
+        .chain(&crate::wide::combine::KERNELS)
         .chain(backward)
         .chain(PRODUCT_KERNELS.iter().map(|product| &product.kernel))
         .chain(&crate::backward::combine::KERNELS)
@@ -114,6 +118,7 @@ pub fn all() -> impl Iterator<Item = &'static Kernel> {
         .chain(&crate::backward::dbias::KERNELS)
         .chain(crate::prepare::KERNELS)
         .chain(&crate::append::KERNELS)
+        .chain(&crate::append::slots::KERNELS)
         .chain([&crate::transpose::KERNEL])
         .chain(&crate::merge::KERNELS)
 }

@@ -33,6 +33,8 @@ macro_rules! backward_kernels {
                 type Element = $element;
                 type Dim = N<{ PASS.dim }>;
                 type ValueDim = N<{ PASS.value_dim }>;
+                type Columns = N<{ PASS.columns()[0] }>;
+                type ValueColumns = N<{ PASS.columns()[1] }>;
                 type Block = N<{ PASS.block }>;
                 type Rows = N<{ PASS.rows() }>;
             }
@@ -76,6 +78,10 @@ const HOPPER_192_128_DV: Pass = Pass { outputs: Dv, block: 80, ..HOPPER_192_128_
 const HOPPER_256_DQ: Pass = Pass { dim: 256, value_dim: 256, block: 48, stages: 2, ..HOPPER_128_DQ_OPTIONS };
 const HOPPER_256_DK: Pass = Pass { outputs: Dk, ..HOPPER_256_DQ };
 const HOPPER_256_DV: Pass = Pass { outputs: Dv, stages: 3, ..HOPPER_256_DQ };
+/// A tile's two tensors leave room for one warpgroup's rows.
+const HOPPER_512_DQ: Pass = general(Pass { dim: 512, value_dim: 512, warps: 4, stages: 3, ..HOPPER_256_DQ }, 16);
+const HOPPER_512_DK: Pass = Pass { outputs: Dk, ..HOPPER_512_DQ };
+const HOPPER_512_DV: Pass = Pass { outputs: Dv, warps: 8, ..HOPPER_512_DQ };
 
 const AMPERE_64_DQ: Pass =
     Pass { has_options: true, block: 64, warps: 4, fragments: 2, stages: 2, stationary_stages: 1, ..HOPPER_64_DQ };
@@ -89,6 +95,10 @@ const AMPERE_192_128_DKV: Pass = Pass { outputs: DkAndDv, ..AMPERE_192_128_DQ };
 const AMPERE_256_DQ: Pass = Pass { dim: 256, value_dim: 256, block: 16, fragments: 1, ..AMPERE_64_DQ };
 const AMPERE_256_DK: Pass = Pass { outputs: Dk, ..AMPERE_256_DQ };
 const AMPERE_256_DV: Pass = Pass { outputs: Dv, block: 32, ..AMPERE_256_DQ };
+/// They fit the least shared memory of any GPU.
+const AMPERE_512_DQ: Pass = Pass { warps: 2, stages: 1, ..HOPPER_512_DQ };
+const AMPERE_512_DK: Pass = Pass { outputs: Dk, ..AMPERE_512_DQ };
+const AMPERE_512_DV: Pass = Pass { outputs: Dv, warps: 4, ..AMPERE_512_DQ };
 
 const fn masked(pass: Pass) -> Pass {
     Pass { masking: Masking::Custom, ..pass }
@@ -163,6 +173,19 @@ backward_kernels! {
     sm80_f16_d256_dq: ampere, F16, Product, AMPERE_256_DQ;
     sm80_f16_d256_dk: ampere, F16, Product, AMPERE_256_DK;
     sm80_f16_d256_dv: ampere, F16, Product, AMPERE_256_DV;
+
+    sm90_bf16_d512_dq: hopper, Bf16, Product, HOPPER_512_DQ;
+    sm90_bf16_d512_dk: hopper, Bf16, Product, HOPPER_512_DK;
+    sm90_bf16_d512_dv: hopper, Bf16, Product, HOPPER_512_DV;
+    sm80_bf16_d512_dq: ampere, Bf16, Product, AMPERE_512_DQ;
+    sm80_bf16_d512_dk: ampere, Bf16, Product, AMPERE_512_DK;
+    sm80_bf16_d512_dv: ampere, Bf16, Product, AMPERE_512_DV;
+    sm90_f16_d512_dq: hopper, F16, Product, HOPPER_512_DQ;
+    sm90_f16_d512_dk: hopper, F16, Product, HOPPER_512_DK;
+    sm90_f16_d512_dv: hopper, F16, Product, HOPPER_512_DV;
+    sm80_f16_d512_dq: ampere, F16, Product, AMPERE_512_DQ;
+    sm80_f16_d512_dk: ampere, F16, Product, AMPERE_512_DK;
+    sm80_f16_d512_dv: ampere, F16, Product, AMPERE_512_DV;
 
     sm90_bf16_d64_dq_masked: hopper, Bf16, Product, masked(HOPPER_64_DQ);
     sm90_bf16_d64_dkv_masked: hopper, Bf16, Product, masked(HOPPER_64_DKV);

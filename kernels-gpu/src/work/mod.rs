@@ -11,7 +11,7 @@ use crate::tile::{GlobalRows, lane};
 /// Some queries of one sequence that read the same KV head.
 ///
 /// Its rows run through `2^pack_log2` heads for each token, so a few tokens of many heads fill a tile too.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct WorkTile {
     pub sequence: Sequence,
     /// The first token, counted from the sequence's start.
@@ -25,7 +25,7 @@ pub struct WorkTile {
 }
 
 /// Where one sequence is in the tensors.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Sequence {
     pub batch: u32,
     pub first_query: u32,
@@ -142,6 +142,15 @@ impl WorkTile {
     #[inline]
     pub unsafe fn key_address(&self, cache: &Cache, tensor: &Tensor, key: u32) -> u64 {
         cache.slot(&self.sequence, key).address(tensor, self.kv_head)
+    }
+
+    /// As [`Self::key_address`], but 0 past the sequence's end.
+    ///
+    /// # Safety
+    /// As [`Cache::slot`].
+    #[inline]
+    pub unsafe fn key_address_or_zero(&self, cache: &Cache, tensor: &Tensor, key: u32) -> u64 {
+        core::hint::select_unpredictable(key < self.sequence.keys, self.key_address(cache, tensor, key), 0)
     }
 }
 

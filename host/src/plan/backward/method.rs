@@ -144,7 +144,7 @@ pub(super) fn choose(
         Some(DqMethod::StoredDs) => stored_ds(),
         None => ordered_adds()
             .or_else(|| (has_score_mod || memory_keeps_up(problem, limits)).then(stored_ds)?)
-            .filter(|other| wants_dbias || other.cost(has_score_mod) < own_pass.cost(has_score_mod)),
+            .filter(|other| wants_dbias || problem.is_wide() || other.cost(has_score_mod) < own_pass.cost(has_score_mod)),
     };
     Ok(other.unwrap_or(own_pass))
 }
@@ -161,7 +161,7 @@ fn find(problem: &Problem, family: Family, outputs: Outputs, options: bool) -> O
     let sizes = &problem.sizes;
     let able = BACKWARD_KERNELS.iter().filter(|BackwardKernel { kernel, format, pass }| {
         (kernel.family, *format) == (family, kernel::format(sizes.dtype))
-            && kernel::suits(pass.masking, problem)
+            && (kernel::suits(pass.masking, problem) || pass.is_sliced() && problem.is_wide())
             && pass.dim >= sizes.head_dim
             && pass.value_dim >= sizes.value_dim
     });

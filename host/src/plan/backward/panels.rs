@@ -3,11 +3,11 @@
 use super::pass::{Common, Pass};
 use super::split::{self, LAUNCH_ROWS, Load, Parts, WHOLE};
 use crate::plan::{kernel, launch, schedule};
-use crate::problem::{Limits, Problem};
+use crate::problem::{Limits, NARROW_DIM, Problem};
 use crate::queue::Queue;
 use crate::{Error, Result};
 use ferroflash_kernels::backward::{Panel, Params, product};
-use ferroflash_kernels::params::{Forward, Schedule};
+use ferroflash_kernels::params::{Forward, Schedule, Tensor};
 use ferroflash_kernels::variants::{PRODUCT_KERNELS, ProductKernel};
 
 /// The room for a panel and the pass's partial gradients, for each multiprocessor. It holds the dS of a tile of 128
@@ -49,7 +49,7 @@ impl Panels {
         }
         let product = PRODUCT_KERNELS.iter().find(|product| {
             (product.kernel.family, product.format) == (pass.kernel.kernel.family, pass.kernel.format)
-                && product.shape.dim >= sizes.head_dim
+                && product.shape.dim >= sizes.head_dim.min(NARROW_DIM)
                 && product.kernel.shared_bytes <= limits.shared_bytes_per_block
         })?;
         let product_schedule = schedule::cut(problem, product.shape.rows(), 0).ok()?;
@@ -205,8 +205,11 @@ impl Panels {
         let run_pairs = pass.schedule.run_pairs * self.pair_heads;
         let schedule = Pass { sharing: None, ..*pass }.balanced(Schedule { first_pair, pairs, run_pairs, ..schedule });
         let Forward { k, window, head_dim, .. } = **forward;
-        let params = product::Params { panel, k, dq: gradients.inputs[0], schedule, window, scale, head_dim };
-        queue.launch(&product.kernel, schedule.tiles(), &params)
+        (0..head_dim).step_by(product.shape.dim).try_for_each(|first| {
+            let [k, dq] = [k, gradients.inputs[0]].map(|x| Tensor { address: x.address + 2 * u64::from(first), ..x });
+            let params = product::Params { panel, k, dq, schedule, window, scale, head_dim: head_dim - first };
+            queue.launch(&product.kernel, schedule.tiles(), &params)
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use crate::plan::{kernel, launch, maps};
 use crate::problem::{Gradients, Limits, Problem};
 use crate::queue::Queue;
 use crate::{DType, Result};
-use ferroflash_kernels::backward::{Params, Split, combine, preprocess, stats};
+use ferroflash_kernels::backward::{self, Params, Split, combine, preprocess, stats};
 use ferroflash_kernels::params::{Forward, Schedule, Tensor, Window};
 use ferroflash_kernels::variants::{BackwardKernel, Family};
 
@@ -94,7 +94,7 @@ impl Pass {
         let (pass, heads) = (&self.kernel.pass, self.load.heads / self.parts[0]);
         let (tokens, is_over_keys) = (Some(self.whole.tile_tokens), pass.is_over_keys());
         let tiling = Tiling { tokens, block: pass.block, heads, is_over_keys, takes: [0, u32::MAX] };
-        Ok(Self { lists: Lists::new(problem, tiling)?, ..self })
+        Ok(Self { lists: Lists::new(problem, pass.masking.is_custom(), tiling)?, ..self })
     }
 
     /// [`schedule::balanced`], for as many CTAs as this pass runs at once, and in the order that the bias wants.
@@ -134,15 +134,22 @@ impl Pass {
 
     /// A schedule with the `counter`, if it gains from one.
     pub fn dealt(&self, schedule: Schedule, counter: u64) -> Schedule {
-        Schedule {
-            counter: if self.load.is_uneven && schedule.tiles() > self.max_grid { counter } else { 0 },
-            ..schedule
-        }
+        // A counter serves one launch.
+        let gains = self.load.is_uneven && schedule.tiles() > self.max_grid && !self.kernel.pass.is_sliced();
+        Schedule { counter: if gains { counter } else { 0 }, ..schedule }
     }
 
-    /// Queues the pass's own kernel.
+    /// Queues the pass's own kernel, for each slice of its columns. The first has all that the statistics or a panel need.
     pub fn run(&self, params: Params, queue: &mut impl Queue) -> Result<()> {
-        queue.launch(&self.kernel.kernel, params.schedule.tiles().min(self.max_grid), &params)
+        let (kernel, grid) = (&self.kernel.kernel, params.schedule.tiles().min(self.max_grid));
+        queue.launch(kernel, grid, &params)?;
+        let first_column = backward::Pass::MOST_COLUMNS as u32;
+        if self.columns[0].max(self.columns[1]) <= first_column || self.only_refines_extremes {
+            return Ok(());
+        }
+        let skipped = u64::from(first_column) * if params.split.is_on() { 4 } else { 2 };
+        let gradients = params.gradients.map(|tensor| Tensor { address: tensor.address + skipped, ..tensor });
+        queue.launch(kernel, grid, &Params { first_column, gradients, panel: Default::default(), ..params })
     }
 
     /// Also queues the kernel that writes the pass's lists.
@@ -180,6 +187,7 @@ impl Pass {
             custom: Lists::launch(&self.lists, forward.custom, common.lists, queue)?,
             bias: forward.bias,
             omits_slope: 0,
+            first_column: 0,
         };
         if self.kernel.kernel.family == Family::Sm90 {
             let sides = [(stationary, 64), (streamed, self.kernel.pass.block as u32)];
@@ -210,7 +218,7 @@ impl Pass {
             gradients: self.results(common.gradients),
             block: self.kernel.pass.block as u32,
             is_over_keys: is_over_keys.into(),
-            slices: self.whole.tile_tokens / combine::CTA_ROWS,
+            slices: self.whole.tile_tokens.div_ceil(combine::CTA_ROWS),
             column_groups: if is_over_keys { steps[0] + steps[1] } else { 1 },
         };
         let grid = self.whole.tiles() * params.slices * params.column_groups;

@@ -165,14 +165,14 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     /// Starts adding the oldest streamed block to the gradients.
     #[inline]
     unsafe fn start_sum(&self, mut gradients: Gradients<C>, [ds, p]: &[LeftOperand<C>; 2]) -> InFlight<Gradients<C>> {
-        let streamed = Streamed::<C>::at(self.streamed.stage());
+        let (streamed, column) = (Streamed::<C>::at(self.streamed.stage()), self.params.first_column::<C>());
         gradients.pin();
         InFlight::start(gradients, |Gradients { first, second }| {
             if C::PASS.computes_ds() {
-                first.add_product(ds, streamed.first);
+                first.add_product(ds, streamed.first.columns::<C::Columns>(column));
             }
             if C::PASS.computes_dv() {
-                second.add_product(p, streamed.second);
+                second.add_product(p, streamed.second.columns::<C::ValueColumns>(column));
             }
         })
     }

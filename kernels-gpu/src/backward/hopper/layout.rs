@@ -1,6 +1,5 @@
 //! Where everything is in a pass's shared memory.
 
-use super::GROUPS;
 use super::reduce::REDUCERS;
 use crate::arch;
 use crate::backward::{Config, bias_bytes, dq_sums, side::Side, stats::BlockStats};
@@ -19,24 +18,25 @@ pub struct Layout<C>(PhantomData<C>);
 
 impl<C: Config> Layout<C> {
     const ADDS_DQ: u32 = C::PASS.adds_dq() as u32;
-    /// A pass that adds to dQ has no room to pad each stage's row statistics, and keeps them apart.
+    /// Whether the pass has no room to pad each stage's row statistics.
+    const KEEPS_STATS_APART: bool = C::PASS.adds_dq() || C::PASS.is_sliced();
     const STREAMED_STAGE: u32 = Streamed::<C>::BYTES
-        + if C::PASS.is_over_keys() && !C::PASS.adds_dq() { BlockStats::bytes::<C::Block>() } else { 0 };
+        + if C::PASS.is_over_keys() && !Self::KEEPS_STATS_APART { BlockStats::bytes::<C::Block>() } else { 0 };
     pub const STATIONARY_STAGE: u32 = Stationary::<C>::STATIONARY_BYTES;
     const DS_SQUARES: u32 = if C::Block::N == 64 { 4 } else { 7 };
 
     const STATIONARY: u32 = C::PASS.stages * Self::STREAMED_STAGE;
-    const DS: u32 = Self::STATIONARY + GROUPS * C::PASS.stationary_stages * Self::STATIONARY_STAGE;
+    const DS: u32 = Self::STATIONARY + C::PASS.groups() * C::PASS.stationary_stages * Self::STATIONARY_STAGE;
     const SHARES: u32 = Self::DS + Self::ADDS_DQ * Self::DS_SQUARES * Square::<C>::BYTES;
-    const STATS: u32 = Self::SHARES + Self::ADDS_DQ * GROUPS * dq_sums::CHUNK_BYTES;
+    const STATS: u32 = Self::SHARES + Self::ADDS_DQ * C::PASS.groups() * dq_sums::CHUNK_BYTES;
     /// The stages for the bias, and then the notes.
-    pub const FRAGMENTS: u32 = Self::STATS + Self::ADDS_DQ * C::PASS.stages * BlockStats::least_bytes::<C::Block>();
+    pub const FRAGMENTS: u32 = Self::STATS + Self::KEEPS_STATS_APART as u32 * C::PASS.stages * BlockStats::least_bytes::<C::Block>();
     const JOBS: u32 = Self::FRAGMENTS + bias_bytes::<C>() + C::PASS.note_bytes();
     const STREAMED_BARRIERS: u32 = Self::JOBS + queue::SLOTS * queue::SLOT_BYTES;
     const STATIONARY_BARRIERS: u32 = Self::STREAMED_BARRIERS + Pipeline::barrier_bytes(C::PASS.stages);
-    const JOB_BARRIERS: u32 = Self::STATIONARY_BARRIERS + GROUPS * Pipeline::barrier_bytes(C::PASS.stationary_stages);
+    const JOB_BARRIERS: u32 = Self::STATIONARY_BARRIERS + C::PASS.groups() * Pipeline::barrier_bytes(C::PASS.stationary_stages);
     const SHARE_BARRIERS: u32 = Self::JOB_BARRIERS + Pipeline::barrier_bytes(queue::SLOTS);
-    const FIXUP: u32 = Self::SHARE_BARRIERS + Self::ADDS_DQ * GROUPS * Pipeline::barrier_bytes(2);
+    const FIXUP: u32 = Self::SHARE_BARRIERS + Self::ADDS_DQ * C::PASS.groups() * Pipeline::barrier_bytes(2);
     pub const BYTES: u32 = Self::FIXUP + FixupBarrier::BYTES;
 
     /// Sets up the barriers.
@@ -46,10 +46,10 @@ impl<C: Config> Layout<C> {
     #[inline]
     pub unsafe fn init() {
         // In a pass over keys, a separate warp loads the row statistics.
-        let (stats, threads) = (C::PASS.is_over_keys() as u32, GROUPS * Warpgroup::THREADS);
+        let (stats, threads) = (C::PASS.is_over_keys() as u32, C::PASS.groups() * Warpgroup::THREADS);
         if arch::thread_idx() == 0 {
             Self::streamed().init(1 + 32 * stats, threads);
-            for group in 0..GROUPS {
+            for group in 0..C::PASS.groups() {
                 Self::stationary(group).init(1, if C::PASS.adds_dq() { threads } else { Warpgroup::THREADS });
                 if C::PASS.adds_dq() {
                     Self::shares(group).init(Warpgroup::THREADS, 32);
@@ -91,7 +91,7 @@ impl<C: Config> Layout<C> {
     /// The row statistics in a stage of streamed queries.
     #[inline]
     pub fn block_stats(stage: u32) -> BlockStats {
-        if !C::PASS.adds_dq() {
+        if !Self::KEEPS_STATS_APART {
             return BlockStats(stage + Streamed::<C>::BYTES);
         }
         let index = (stage - arch::shared_base()) / Self::STREAMED_STAGE;
@@ -102,7 +102,7 @@ impl<C: Config> Layout<C> {
     /// places, except for the one square that only its writer reads, and before it writes again.
     #[inline]
     pub fn ds(writer: u32, half: u32, step: u32) -> Square<C> {
-        let index = ((GROUPS * half + writer) * 2 + step % 2).min(Self::DS_SQUARES - 1);
+        let index = ((C::PASS.groups() * half + writer) * 2 + step % 2).min(Self::DS_SQUARES - 1);
         Shared::at(arch::shared_base() + Self::DS + index * Square::<C>::BYTES)
     }
 

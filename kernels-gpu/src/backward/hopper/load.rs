@@ -1,7 +1,6 @@
 //! The three loading warps. Each function is all that one warp does, and needs that warp converged, the layout
 //! initialised and `params` at `address`.
 
-use super::GROUPS;
 use super::layout::{Layout, Stationary, Streamed};
 use super::order::Direction;
 use crate::arch;
@@ -139,14 +138,14 @@ pub unsafe fn stationary<C: Config>(params: &Params, address: u64) {
                 let (tensor, panel) = Stationary::<C>::owner(i);
                 let (map, at) = locate(address, 2 + tensor, panel, streamed_corner::<C>(params, &tile, 0, first));
                 arch::tma_prefetch(map, at);
-                for group in 0..if i < Stationary::<C>::STATIONARY_PANELS { GROUPS } else { 0 } {
+                for group in 0..if i < Stationary::<C>::STATIONARY_PANELS { C::PASS.groups() } else { 0 } {
                     let (map, at) = locate(address, tensor, panel, corner(group));
                     arch::tma_prefetch(map, at);
                 }
             }
         }
         is_ahead = true;
-        for group in 0..GROUPS {
+        for group in 0..C::PASS.groups() {
             let stage = pipelines[group as usize].acquire();
             if arch::elect_one() {
                 stage.expect(Layout::<C>::STATIONARY_STAGE);

@@ -1,4 +1,4 @@
-//! A pass for Hopper: a persistent CTA, in which one warpgroup loads and two consumers each take 64 rows. If
+//! A pass for Hopper: a persistent CTA, in which one warpgroup loads and one or two consumers each take 64 rows. If
 //! the pass adds to dQ, a further warpgroup sends the consumers' shares of that to global memory.
 
 mod consumer;
@@ -17,6 +17,7 @@ use layout::Layout;
 
 pub const FAMILY: Family = Family::Sm90;
 pub const BLOCKS: u32 = 1;
+/// The consumers of a pass that adds to dQ.
 const GROUPS: u32 = 2;
 
 /// The threads of a CTA.
@@ -43,12 +44,12 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
     Layout::<C>::init();
     arch::sync_threads();
     // The widest heads have the narrowest blocks, and so registers to spare.
-    let is_wide = C::Dim::N > 128;
+    let (is_wide, groups) = (C::Dim::N > 128, C::PASS.groups());
     if warp < 4 {
-        if is_wide {
-            arch::release_registers::<40>()
-        } else {
-            arch::release_registers::<24>()
+        match groups {
+            1 => (),
+            _ if is_wide => arch::release_registers::<40>(),
+            _ => arch::release_registers::<24>(),
         }
         let scheduler = if C::PASS.adds_dq() { TileScheduler::in_order() } else { TileScheduler::new() };
         match warp {
@@ -63,12 +64,12 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
         arch::release_registers::<24>();
         reduce::run::<C>(params, warp % reduce::REDUCERS);
     } else {
-        if is_wide || C::PASS.adds_dq() {
-            arch::claim_registers::<232>()
-        } else {
-            arch::claim_registers::<240>()
+        match groups {
+            1 => (),
+            _ if is_wide || C::PASS.adds_dq() => arch::claim_registers::<232>(),
+            _ => arch::claim_registers::<240>(),
         }
-        consumer::ConsumerWarpgroup::<C>::new(params, Warpgroup::join(warp / 4 - 1, GROUPS, true), (warp - 4) * 16)
-            .run();
+        let group = Warpgroup::join(warp / 4 - 1, groups, groups > 1);
+        consumer::ConsumerWarpgroup::<C>::new(params, group, (warp - 4) * 16).run();
     }
 }

@@ -7,7 +7,7 @@
 mod non_finite;
 mod products;
 
-use super::{Wide, epilogue::store_lse, is_biased, mask, output_scale, pack, with_dropout};
+use super::{Wide, epilogue::store_lse, is_biased, mask, output_scale, pack, score_mod, with_dropout};
 use crate::arch;
 use crate::config::{Config, MaxPolicy};
 use crate::mask::{Mask, Visit};
@@ -62,7 +62,7 @@ pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, sus
     let mut columns = [0, params.value_dim - 1];
     if !matches!(C::VARIANT.max, MaxPolicy::Group) {
         columns = non_finite::columns_of_output::<C>(params, rows, wanted);
-        wanted = non_finite::unexplained_rows::<C::Element>(params, rows, &mask, columns[0], wanted);
+        wanted = non_finite::unexplained_rows::<C>(params, rows, &mask, columns[0], wanted);
     }
     arch::atomic_add(params.redone, wanted[0] as u32 + wanted[1] as u32, (params.redone != 0) & (column() == 0));
     let mut first_column = columns[0] / Columns::N as u32 * Columns::N as u32;
@@ -77,7 +77,7 @@ pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, sus
 #[inline]
 unsafe fn attend<C: Config>(params: &Forward, mask: &Mask, first_column: u32) -> (Output, [RowResult; 2]) {
     let (mut output, mut softmax) = (Output::zero(), OnlineSoftmax::new());
-    let score_mod = &params.score_mod_of::<C::Element>(&mask.rows.load().tile);
+    let score_mod = &score_mod::<C>(params, &mask.rows.load().tile);
     let mut block = mask.union.first as u32 / Keys::N as u32;
     while (block * Keys::N as u32) as i32 <= mask.union.last {
         let visit @ Visit { start, .. } = mask.visit_from::<Keys>(block * Keys::N as u32, true);
@@ -93,7 +93,7 @@ unsafe fn attend<C: Config>(params: &Forward, mask: &Mask, first_column: u32) ->
             mask.apply(&mut scores, visit, f32::NEG_INFINITY);
             let (p, factors) = softmax.update::<Wide<C>, _>(scores, score_mod);
             let p = (with_dropout::<C, _, _>(params, mask.rows, start, p), factors);
-            let values = LoadedValues::load::<C::Element>(params, rows, lane, start, first_column);
+            let values = LoadedValues::load::<C>(params, rows, lane, start, first_column);
             mask.add_product(&mut output, p, &values, visit, (true, 0));
         }
         block += 1;

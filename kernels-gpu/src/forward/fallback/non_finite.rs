@@ -2,10 +2,10 @@
 
 use crate::arch;
 use crate::config::Config;
-use crate::forward::{Wide, writes_bf16};
+use crate::forward::{Wide, load_cached, writes_bf16};
 use crate::mask::Mask;
 use crate::params::Forward;
-use crate::tile::{Bf16, Element, Storage, any, column, lane};
+use crate::tile::{Bf16, Element, any, column, lane};
 use crate::work::Rows;
 
 /// The loads that a lane has under way while it searches the values.
@@ -40,7 +40,7 @@ pub unsafe fn columns_of_output<C: Config>(params: &Forward, rows: &Rows, wanted
 /// # Safety
 /// The warp is converged, and `params` describes the tensors that the rows are in.
 #[inline]
-pub unsafe fn unexplained_rows<E: Storage>(
+pub unsafe fn unexplained_rows<C: Config>(
     params: &Forward,
     rows: &Rows,
     mask: &Mask,
@@ -53,11 +53,11 @@ pub unsafe fn unexplained_rows<E: Storage>(
     while any((start <= mask.union.last) & (wanted[0] | wanted[1])) {
         let values: [_; LOADS as usize] = core::array::from_fn(|i| {
             let key = start as u32 + 32 * i as u32 + lane();
-            let address = tile.key_address(&params.schedule.cache, &params.v, key) + (E::BYTES * first_column) as u64;
-            E::load_wide(address, key < tile.sequence.keys)
+            let row = tile.key_address(&params.schedule.cache, &params.v, key);
+            load_cached::<C>(params, row, first_column, key < tile.sequence.keys)
         });
         for pairs in values {
-            let hits = arch::ballot(pairs.into_iter().fold(0, |all, pair| all | E::Wide::non_finite_halves(pair)) != 0);
+            let hits = arch::ballot(pairs.into_iter().fold(0, |all, pair| all | Wide::<C>::non_finite_halves(pair)) != 0);
             let from = |key: i32| (u64::from(hits) >> (key - start).clamp(0, 32)).count_ones();
             wanted = match mask.custom {
                 Some(custom) => {

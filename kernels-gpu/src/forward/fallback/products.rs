@@ -2,7 +2,7 @@
 
 use crate::arch;
 use crate::config::Config;
-use crate::forward::Wide;
+use crate::forward::{Wide, load_cached};
 use crate::params::Forward;
 use crate::tile::warp::{RightFragment, RightOperand};
 use crate::tile::{Accumulator, Element, Extent, N, Storage};
@@ -33,12 +33,12 @@ pub unsafe fn dot_products<C: Config>(params: &Forward, rows: &Rows, lane: u32, 
     while first_column < params.head_dim {
         for run in 0..runs {
             let at = first_column + 32 * run + lane % 4 * 8;
-            let load = |row: u64, exists: bool| {
-                C::Element::load_wide(row + (C::Element::BYTES * at) as u64, exists & (at < params.head_dim))
-            };
-            let [upper, lower] = queries.map(|query| load(query, true));
+            let exists = at < params.head_dim;
+            let [upper, lower] =
+                queries.map(|query| C::Element::load_wide(query + (C::Element::BYTES * at) as u64, exists));
             for j in 0..Keys::N / 8 {
-                let (k, d) = (load(keys[j], key(j) < tile.sequence.keys), &mut scores.fragments_mut()[j]);
+                let k = load_cached::<C>(params, keys[j], at, (key(j) < tile.sequence.keys) & exists);
+                let d = &mut scores.fragments_mut()[j];
                 for i in [0, 2] {
                     *d = arch::mma(
                         Wide::<C>::FORMAT,
@@ -61,13 +61,13 @@ impl LoadedValues {
     /// # Safety
     /// As [`dot_products`].
     #[inline]
-    pub unsafe fn load<E: Storage>(params: &Forward, rows: &Rows, lane: u32, start: u32, first_column: u32) -> Self {
+    pub unsafe fn load<C: Config>(params: &Forward, rows: &Rows, lane: u32, start: u32, first_column: u32) -> Self {
         let (tile, at) = (&rows.tile, first_column + lane / 4 * 8);
         Self(core::array::from_fn(|step| {
             [0, 1, 8, 9].map(|offset| {
                 let key = start + 16 * step as u32 + lane % 4 * 2 + offset;
-                let address = tile.key_address(&params.schedule.cache, &params.v, key) + (E::BYTES * at) as u64;
-                E::load_wide(address, (key < tile.sequence.keys) & (at < params.value_dim))
+                let row = tile.key_address(&params.schedule.cache, &params.v, key);
+                load_cached::<C>(params, row, at, (key < tile.sequence.keys) & (at < params.value_dim))
             })
         }))
     }

@@ -9,14 +9,14 @@ use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use crate::arch;
 use crate::config::{Config, RowSum};
 use crate::forward::fallback::{Suspects, fallback};
-use crate::forward::{entry_at, mask, visit};
+use crate::forward::{entry_at, mask, score_mod, visit};
 use crate::forward::{epilogue::epilogue, output_rows, to_scores, with_dropout};
 use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
 use crate::score::ScoreMod;
 use crate::softmax::{Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
-use crate::tile::{Consumer, Extent, InFlight, Operand, Product, Right, Transposed, Warpgroup};
+use crate::tile::{Consumer, Extent, InFlight, InHalves, Operand, Product, Right, Transposed, Warpgroup};
 use crate::work::{SharedRows, WorkTile};
 use core::hint::cold_path;
 use core::marker::PhantomData;
@@ -147,7 +147,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> (Progress<C>, bool) {
         let Job { tile, blocks } = self.jobs.job();
         let mask = mask::<C>(self.params, self.rows());
-        let task = &Task { q, blocks, mask, score_mod: self.params.score_mod_of::<C::Element>(&tile) };
+        let task = &Task { q, blocks, mask, score_mod: score_mod::<C>(self.params, &tile) };
         let (mut softmax, mut block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
 
         self.k.release();
@@ -287,6 +287,8 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         InFlight::start(output, |output| {
             if C::IS_FP8 {
                 add_values(output, p, Transposed(Layout::<C>::transposed(stage)));
+            } else if C::VARIANT.gathers {
+                add_values(output, p, InHalves(ValueTile::<C>::at(stage)));
             } else {
                 add_values(output, p, ValueTile::<C>::at(stage));
             }

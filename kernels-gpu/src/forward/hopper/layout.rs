@@ -64,14 +64,15 @@ impl<C: Config> Layout<C> {
     #[inline]
     pub unsafe fn init(&self) {
         let consumer_warps = C::VARIANT.warps;
+        let (loading_warps, loading_lanes) = if C::VARIANT.gathers { (5, 32) } else { (3, 1) };
         if arch::thread_idx() == 0 {
-            self.keys().init(1, consumer_warps);
-            self.values().init(1, consumer_warps);
+            self.keys().init(loading_lanes, consumer_warps);
+            self.values().init(loading_lanes, consumer_warps);
             for group in 0..C::VARIANT.groups() {
                 self.queries(group).init(1, 4);
             }
             // The loading warps follow the queue too.
-            self.jobs().init(1, 32 * (consumer_warps + 3));
+            self.jobs().init(1, 32 * (consumer_warps + loading_warps));
             self.fixup().init();
         }
         for stage in 0..if Self::IS_WIDENED { Self::STAGES } else { 0 } {

@@ -1,14 +1,15 @@
-//! The three loading warps. Each function is all that one warp does, and needs that warp converged, the layout
+//! The loading warps. Each function is all that one warp does, and needs that warp converged, the layout
 //! initialised and the maps at `address`.
 
 use super::boxes::Boxes;
 use super::layout::{KeyTile, Layout, QueryTile, TransposedTile, ValueTile};
 use crate::arch;
 use crate::config::Config;
-use crate::forward::block_at;
+use crate::forward::{Wide, block_at};
+use crate::kernel::Family;
 use crate::params::{Forward, Maps};
 use crate::schedule::queue::{Job, Receiver};
-use crate::tile::{Extent, Producer, any, uniform};
+use crate::tile::{Extent, Producer, RowAddresses, any, lane, uniform};
 use crate::work::WorkTile;
 use core::mem::offset_of;
 
@@ -53,6 +54,39 @@ pub unsafe fn values<C: Config>(params: &Forward, address: u64, layout: &Layout<
     }
 }
 
+/// Gathers every other block of the keys or of the values, as the `warp`th of four.
+#[inline]
+pub unsafe fn gathered<C: Config>(params: &Forward, layout: &Layout<C>, warp: u32) {
+    let (which, widens) = (warp % 2, params.fp8.widens != 0);
+    let mut jobs = Receiver::new(layout.jobs());
+    let mut stages = Producer::new(if which == 0 { layout.keys() } else { layout.values() });
+    while jobs.has_job(0) {
+        for block in jobs.job().blocks.iter() {
+            if stages.turn() != warp / 2 {
+                stages.skip();
+                continue;
+            }
+            let (job, (tensor, columns)) = (jobs.job(), params.cached(which));
+            let start = block_at::<C>(params, block) * C::Keys::N as u32;
+            let address = |row| job.tile.key_address_or_zero(&params.schedule.cache, &tensor, start + row);
+            let (rows, stage) = (RowAddresses::new::<C::Keys>(arch::opaque(lane()), address), stages.acquire());
+            if which == 0 {
+                job.request_next_at(block);
+            }
+            let tile = KeyTile::<C>::at(stage.address).cast::<Wide<C>>();
+            tile.start_gathering(&rows, columns, widens);
+            arch::cp_async_commit();
+            arch::cp_async_wait::<0>();
+            if widens {
+                tile.widen(Family::Sm90, params.zero);
+            }
+            arch::fence_async_proxy();
+            stage.publish();
+        }
+        jobs.advance();
+    }
+}
+
 /// Loads e4m3 values, which are [transposed](crate::transpose) and padded already.
 #[inline]
 pub unsafe fn transposed_values<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
@@ -82,6 +116,19 @@ fn for_each_transposed<C: Config>(params: &Forward, tile: &WorkTile, block: u32,
     }
 }
 
+/// Brings a block of keys and values into L2.
+#[inline]
+unsafe fn prefetch_block<C: Config>(params: &Forward, address: u64, tile: &WorkTile, block: u32) {
+    let boxes = Boxes::of::<C::Keys>(params, tile, block_at::<C>(params, block));
+    boxes.prefetch::<C::Element, C::Keys, C::HeadDim>(address + offset_of!(Maps, k) as u64);
+    let values = address + offset_of!(Maps, v) as u64;
+    if !C::IS_FP8 {
+        boxes.prefetch::<C::Element, C::Keys, C::ValueDim>(values);
+    } else if arch::elect_one() {
+        for_each_transposed::<C>(params, tile, block, |at, _| arch::tma_prefetch(values, at));
+    }
+}
+
 /// Loads the queries, and brings what a tile needs first into L2 as soon as it is scheduled.
 #[inline]
 pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
@@ -102,13 +149,8 @@ pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout
                     arch::tma_prefetch(map, corner(i / QueryTile::<C>::PANELS, i % QueryTile::<C>::PANELS));
                 }
             }
-            let boxes = Boxes::of::<C::Keys>(params, &tile, block_at::<C>(params, blocks.first()));
-            boxes.prefetch::<C::Element, C::Keys, C::HeadDim>(address + offset_of!(Maps, k) as u64);
-            let values = address + offset_of!(Maps, v) as u64;
-            if !C::IS_FP8 {
-                boxes.prefetch::<C::Element, C::Keys, C::ValueDim>(values);
-            } else if arch::elect_one() {
-                for_each_transposed::<C>(params, &tile, blocks.first(), |at, _| arch::tma_prefetch(values, at));
+            if !C::VARIANT.gathers {
+                prefetch_block::<C>(params, address, &tile, blocks.first());
             }
         }
         is_ahead = C::VARIANT.query_stages == 1 || params.schedule.counter != 0;

@@ -1,7 +1,7 @@
 //! The forward kernel for Hopper: a persistent, warp-specialised CTA on TMA and wgmma.
 //!
 //! The first warpgroup loads, with one warp each for K, V and Q, and one for the tile scheduler. Each other warpgroup
-//! is a consumer of 64 queries.
+//! is a consumer of 64 queries. A variant that gathers has one more after those, which loads K and V in its place.
 
 mod bias;
 mod boxes;
@@ -23,7 +23,7 @@ pub const FAMILY: Family = Family::Sm90;
 
 /// The threads of a CTA.
 pub const fn threads<C: Config>() -> u32 {
-    (1 + C::VARIANT.groups()) * Warpgroup::THREADS
+    (1 + C::VARIANT.groups() + C::VARIANT.gathers as u32) * Warpgroup::THREADS
 }
 
 /// The shared memory of a CTA.
@@ -50,6 +50,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             _ => arch::release_registers::<32>(),
         }
         match warp {
+            0 | 1 if C::VARIANT.gathers => (),
             0 => load::keys(params, address, &layout),
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
@@ -58,8 +59,12 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
                 Some((queue::Job { tile, blocks: super::key_blocks::<C>(params, &tile) }, 0))
             }),
         }
+    } else if C::VARIANT.gathers && warp >= 4 + C::VARIANT.warps {
+        arch::release_registers::<40>();
+        load::gathered(params, &layout, warp % 4);
     } else {
         match C::VARIANT.groups() {
+            2 if C::VARIANT.gathers => arch::claim_registers::<224>(),
             2 => arch::claim_registers::<240>(),
             _ => arch::claim_registers::<160>(),
         }
