@@ -27,17 +27,17 @@ def attention(contender: str, problem: Problem, splits: int | None) -> Attention
     return partial(ferroflash.flash_attn_with_kvcache, problem.q, **problem.options, num_splits=splits or 0, arch=arch)
 
 
-def replayable(attend: Attention, problem: Problem, device: str) -> Callable[[], torch.Tensor]:
+def replayable(attend: Attention, caches: list[tuple[torch.Tensor, torch.Tensor]], device: str) -> Callable[[], torch.Tensor]:
     """A call for each cache, which on a GPU are one graph. Returns the last one's output."""
 
     def calls() -> torch.Tensor:
-        for k, v in problem.caches[:-1]:
+        for k, v in caches[:-1]:
             attend(k, v)
-        return attend(*problem.caches[-1])
+        return attend(*caches[-1])
 
     if device == "cpu":
         return calls
-    attend(*problem.caches[0])  # Loads the kernels.
+    attend(*caches[0])  # Loads the kernels.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = calls()
@@ -70,7 +70,7 @@ def measure(
                 continue
             attend = attention(contender, problem, splits)
             try:
-                milliseconds, out = timed(replayable(attend, problem, device), device, runs, rest)
+                milliseconds, out = timed(replayable(attend, problem.caches, device), device, runs, rest)
             except Exception as error:
                 yield Timing(contender, cache, problem.batch, None, None, refusal(error, is_ours))
                 continue

@@ -14,6 +14,7 @@ pub mod merge;
 mod pointers;
 pub mod status;
 pub mod tensor;
+pub mod write;
 
 use std::ffi::c_char;
 

@@ -71,7 +71,7 @@ void bad_forward_arguments(void) {
   REFUSED(args.splits = 129, "splits is 129; expected 1 to 128");
   REFUSED(args.softcap = NAN, "softcap is NaN");
   REFUSED(args.has_window = 1; args.window_right = -2, "window_right is -2; expected 0 or more keys, or -1");
-  REFUSED(args.q.shape[3] = args.k.shape[3] = 7, "head_dim is 7; expected a multiple of 8 up to 256");
+  REFUSED(args.q.shape[3] = args.k.shape[3] = 7, "head_dim is 7; expected a multiple of 8 up to ");
   // What would otherwise be ignored.
   REFUSED(args.q.strides[3] = 1, "q.strides is [0, 0, 0, 1]; expected zeros without has_strides");
   REFUSED(args.k_descale = numbers, "k_descale is given for a tensor of bf16");

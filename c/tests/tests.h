@@ -6,7 +6,7 @@
 #ifdef RELEASED_HEADER
 #define EACH_LATER_TEST(X)
 #else
-#define EACH_LATER_TEST(X) X(masks_and_bias) X(relative_bias) X(checked_lists)
+#define EACH_LATER_TEST(X) X(masks_and_bias) X(relative_bias) X(checked_lists) X(mla) X(written_slots)
 #endif
 
 #define EACH_TEST(X)       \

@@ -46,12 +46,11 @@ pub mod raw;
 pub mod reference;
 mod safe;
 mod sizes;
-mod write;
 #[doc(hidden)]
 pub mod testing;
+mod write;
 
 pub use block_mask::BlockMask;
-pub use write::NewTokens;
 pub use cache::{Cache, Rotary};
 #[doc(hidden)]
 pub use cuda::driver;
@@ -65,6 +64,7 @@ pub use options::{Arch, Options, Softmax};
 pub use plan::{BackwardPlan, DqMethod, Overrides, Plan};
 pub use problem::Limits;
 pub use safe::{Attention, Device, Gradients, Output, Strided, Tensor, TensorMut, TensorRef, Upstream};
+pub use write::NewTokens;
 
 #[cfg(test)]
 use ferroflash_cust_shim as _;

@@ -51,7 +51,7 @@ pub struct ForwardArgs {
     /// With `v_cache`, the cache to append to and then attend to. `k` and `v` are then the new tokens.
     pub k_cache: Tensor,
     pub v_cache: Tensor,
-    /// With `rotary_sin`, (positions, rotated columns / 2): rotates the appended keys and the queries.
+    /// With `rotary_sin`, (positions, rotated columns / 2) in f32 or the type of `q`: rotates the appended keys and the queries.
     pub rotary_cos: Tensor,
     pub rotary_sin: Tensor,
     /// Pairs the columns (2t, 2t + 1), and not (t, t + rotated columns / 2).
@@ -92,6 +92,12 @@ pub struct ForwardArgs {
     pub bias: Tensor,
     /// In place of `bias`, (heads or 1, 2 r + 1): entry r + d is added for a key that is d after the query's position.
     pub relative_bias: Tensor,
+    /// For MLA, of the shape of `out`: the part of the queries that meets the values. `q` and `k` have the other columns.
+    /// Or leave it out, and make `v` a view of the first columns of `k`.
+    pub qv: Tensor,
+    /// i32 (batch, seqlen_q, places): the slots that each query sees, or -1. It makes `k` and `v` (pages, page size,
+    /// kv_heads, dim), and takes the place of a cache's lists and of every mask.
+    pub indices: Tensor,
 }
 
 // SAFETY: it holds only numbers and pointers, and the 32-bit fields come in pairs.
@@ -113,6 +119,8 @@ impl ForwardArgs {
             .mask(self.mask.optional("mask")?)
             .bias(self.bias.optional("bias")?)
             .relative_bias(self.relative_bias.optional("relative_bias")?)
+            .qv(self.qv.optional("qv")?)
+            .indices(self.indices.optional("indices")?)
             .rotary(self.rotary()?)
             .options(self.options()?);
         if let Some(block_mask) = self.block_mask.optional()? {

@@ -14,6 +14,7 @@ mod run;
 mod setup;
 mod tensors;
 mod terminal;
+mod write;
 
 use args::{Cli, Command};
 use clap::Parser;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
     let (json, outcome) = match Cli::try_parse() {
         Ok(Cli { json, command: Command::Run(args) }) => (json, run::run(&args, json)),
         Ok(Cli { json, command: Command::Merge(args) }) => (json, merge::merge(&args, json)),
+        Ok(Cli { json, command: Command::Write(args) }) => (json, write::write(&args, json)),
         Ok(Cli { json, command: Command::Bench(args) }) => (json, bench::bench(&args, json)),
         Ok(Cli { json, command: Command::Info(args) }) => (json, info::info(&args, json)),
         Err(error) if args::is_help(&error) => error.exit(),

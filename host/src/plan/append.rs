@@ -54,7 +54,8 @@ impl Append {
             caches: Caches {
                 tensors: [problem.k, problem.v],
                 descales: [problem.descales[1], problem.descales[2]],
-                dims: [sizes.head_dim, if self.new.has_values_in_keys { 0 } else { sizes.value_dim }].map(|dim| dim as u32),
+                dims: [sizes.head_dim, if self.new.has_values_in_keys { 0 } else { sizes.value_dim }]
+                    .map(|dim| dim as u32),
                 heads: sizes.kv_heads as u32,
                 quantises: (sizes.kv_dtype == DType::E4m3).into(),
             },

@@ -200,7 +200,13 @@ impl Decode {
     }
 
     /// `params` gives the parameters for a schedule.
-    pub fn launch(&self, problem: &Problem, params: impl Fn(Schedule) -> Forward, workspace: u64, queue: &mut impl Queue) -> Result<()> {
+    pub fn launch(
+        &self,
+        problem: &Problem,
+        params: impl Fn(Schedule) -> Forward,
+        workspace: u64,
+        queue: &mut impl Queue,
+    ) -> Result<()> {
         let (mut forward, partials) =
             (params(self.schedule), Tensor { address: workspace + self.partials.address, ..self.partials });
         let second_level = workspace + self.split_bytes;
@@ -218,7 +224,8 @@ impl Decode {
         };
         let params = wide::params(problem, kernel, params, second_level);
         queue.launch_promptly(&kernel.kernel, self.grid, &params)?;
-        let index = 2 * usize::from(kernel.shape.family == Family::Sm90) + usize::from(problem.sizes.dtype == DType::Bf16);
+        let index =
+            2 * usize::from(kernel.shape.family == Family::Sm90) + usize::from(problem.sizes.dtype == DType::Bf16);
         let grid = if self.split_bytes == 0 { 0 } else { self.grid * combine::SLICES };
         queue.launch_promptly(&combine::KERNELS[index], grid, &params)
     }

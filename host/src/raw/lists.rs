@@ -127,7 +127,8 @@ fn check_indices(indices: &[i32], sizes: &Sizes) -> Result<()> {
     let slots = (sizes.kv_extents[0] * sizes.kv_extents[1]) as i32;
     let Some(at) = indices.iter().position(|slot| !(-1..slots).contains(slot)) else { return Ok(()) };
     let places = indices.len() / (sizes.batch * sizes.seqlen_q);
-    let name = format_args!("indices[{}, {}, {}]", at / places / sizes.seqlen_q, at / places % sizes.seqlen_q, at % places);
+    let name =
+        format_args!("indices[{}, {}, {}]", at / places / sizes.seqlen_q, at / places % sizes.seqlen_q, at % places);
     Err(Error::invalid(name, indices[at], format_args!("-1, or one of the {slots} slots")))
 }
 

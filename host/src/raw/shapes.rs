@@ -18,7 +18,8 @@ impl Inputs<View> {
         let [rows_or_pages, keys_in_each, kv_heads, _] = extents(k_name, k, optional.offsets.is_some())?;
         let [.., value_dim] = extents(v_name, v, optional.offsets.is_some())?;
         let batch = optional.query_offsets().map_or(Ok(outer), sequences)?;
-        let kv_extents = [if optional.cache.is_some() || optional.indices.is_some() { rows_or_pages } else { outer }, keys_in_each];
+        let kv_extents =
+            [if optional.cache.is_some() || optional.indices.is_some() { rows_or_pages } else { outer }, keys_in_each];
         let (seqlen_k, appended, rotary) = (keys_in_each, 0, None);
         let kv_dtype = if k.dtype() == DType::E4m3 { DType::E4m3 } else { dtype };
         let mut sizes = Sizes {
@@ -129,7 +130,12 @@ impl Sizes {
         let fits = matches!(*shape, [own, queries, ..0x4000_0000] if [own, queries] == [batch, seqlen_q]);
         require!(fits, "the shape of indices", "{shape:?}", "{batch}, {seqlen_q}, then the places in a list");
         expect("indices", indices, DType::I32, shape)?;
-        require!(pages * page_size < 1 << 31, "the number of slots", "{pages} * {page_size}", "under 2^31 with indices");
+        require!(
+            pages * page_size < 1 << 31,
+            "the number of slots",
+            "{pages} * {page_size}",
+            "under 2^31 with indices"
+        );
         Ok(if pages * page_size == 0 { 0 } else { shape[2] })
     }
 

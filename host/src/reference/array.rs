@@ -30,6 +30,11 @@ impl<'a> Array<'a> {
         Ok(Self { view: self.view.swap_axes(a, b)?, ..self })
     }
 
+    /// The first so many columns, as MLA's values are of its keys.
+    pub fn first_columns(self, columns: usize) -> Result<Self> {
+        Ok(Self { view: self.view.narrow(self.view.shape().len().saturating_sub(1), 0..columns)?, ..self })
+    }
+
     /// The extent of each axis.
     pub fn shape(&self) -> &[usize] {
         self.view.shape()

@@ -25,7 +25,8 @@ impl<'a> ScoreMod<'a> {
     pub fn of(call: &'a Reference, sizes: &Sizes) -> Result<Self> {
         let [slopes, sinks] = [call.inputs.optional.alibi_slopes, call.inputs.optional.sinks]
             .map(|array| array.map_or(Vec::new(), |list| list.elements()));
-        let (scale, softcap) = (call.options.scale_for(sizes.score_dim())?.into(), call.options.checked_softcap()?.into());
+        let (scale, softcap) =
+            (call.options.scale_for(sizes.score_dim())?.into(), call.options.checked_softcap()?.into());
         let (masks, dtype) = (Masks { optional: &call.inputs.optional }, sizes.dtype.output());
         Ok(Self { scale, softcap, heads: sizes.heads, slopes, sinks, dropout: Dropout::of(call), masks, dtype })
     }

@@ -50,7 +50,8 @@ impl Placed {
         };
         if lists.indices.is_some() {
             let (query, places) = (row.query, lists.sizes.seqlen_k);
-            let sequence = Sequence { queries: query..query + 1, keys: query * places..(query + 1) * places, ..sequence };
+            let sequence =
+                Sequence { queries: query..query + 1, keys: query * places..(query + 1) * places, ..sequence };
             return Self { row, sequence, diagonal: 0, keys: 0..places, blocks: None };
         }
         let (query, queries, keys) = (row.query - sequence.queries.start, sequence.queries.len(), sequence.keys.len());

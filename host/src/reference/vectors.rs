@@ -77,7 +77,8 @@ impl Vectors<'_> {
             return;
         }
         let descales = &self.call.inputs.optional.descales;
-        let [stored, read] = which.map(|which| descales[which].map_or(1.0, |list| list.number([sequence.index, kv_head])));
+        let [stored, read] =
+            which.map(|which| descales[which].map_or(1.0, |list| list.number([sequence.index, kv_head])));
         for x in vector {
             *x = f64::from(read) * if is_new { DType::E4m3.round((*x as f32 / stored).into()) } else { *x };
         }

@@ -92,7 +92,13 @@ unsafe fn kernel<E: Element>(params: &Params, _: u64) {
 impl Caches {
     /// Writes the token at which the `rows` start to a `slot`, with the descales of a `sequence`.
     #[inline]
-    unsafe fn write<E: Element>(&self, rows: [Tensor; 2], (sequence, slot): (u32, Slot), rotary: &Rotary, position: u32) {
+    unsafe fn write<E: Element>(
+        &self,
+        rows: [Tensor; 2],
+        (sequence, slot): (u32, Slot),
+        rotary: &Rotary,
+        position: u32,
+    ) {
         let write = |i: usize, rotary: &Rotary| {
             let store = |head, chunk: u32, words: [u32; 4]| {
                 let row = slot.address(&self.tensors[i], head);

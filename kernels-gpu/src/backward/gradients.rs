@@ -62,8 +62,9 @@ impl<C: Config> Gradients<C> {
         let rows = &fragment.mask.rows.load();
         if params.split.is_on() {
             let part = fragment.mask.rows.part();
-            let partial =
-                |i: usize| params.split.rows_of_part(rows.in_tensor(&params.gradients[i], params.columns::<C>(i)), part);
+            let partial = |i: usize| {
+                params.split.rows_of_part(rows.in_tensor(&params.gradients[i], params.columns::<C>(i)), part)
+            };
             fragment.finish_part(rows, part);
             if C::PASS.computes_ds() {
                 partial(0).store_f32(&self.first);
@@ -76,11 +77,23 @@ impl<C: Config> Gradients<C> {
         let factors = fragment.finish(rows);
         if C::PASS.computes_ds() {
             self.first.scale_rows(factors.map(|factor| factor * params.scales[0]));
-            store_gradient::<C::Element, _>(&params.window, rows, &self.first, &params.gradients[0], params.columns::<C>(0));
+            store_gradient::<C::Element, _>(
+                &params.window,
+                rows,
+                &self.first,
+                &params.gradients[0],
+                params.columns::<C>(0),
+            );
         }
         if C::PASS.computes_dv() {
             self.second.scale_rows([params.scales[1]; 2]);
-            store_gradient::<C::Element, _>(&params.window, rows, &self.second, &params.gradients[1], params.columns::<C>(1));
+            store_gradient::<C::Element, _>(
+                &params.window,
+                rows,
+                &self.second,
+                &params.gradients[1],
+                params.columns::<C>(1),
+            );
         }
     }
 
@@ -100,7 +113,9 @@ impl<C: Config> Gradients<C> {
     /// A row that finds its own maximum is not flushed, since its dQ may still be rescaled.
     #[inline]
     unsafe fn second_level(params: &Params, rows: SharedRows, index: usize) -> GlobalRows {
-        let all = params.split.rows_of_part(rows.in_tensor(&params.gradients[index], params.columns::<C>(index)), rows.part());
+        let all = params
+            .split
+            .rows_of_part(rows.in_tensor(&params.gradients[index], params.columns::<C>(index)), rows.part());
         if C::PASS.is_over_keys() {
             return all;
         }

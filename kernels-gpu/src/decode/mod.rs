@@ -84,7 +84,8 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     }
     let Forward { schedule, window, custom, .. } = &params.forward;
     let mask = (window, C::IS_CUSTOM.then_some(&custom.lists));
-    let mut splits = Splits::new(schedule, mask, &params.partition, [arch::block_idx(), C::Keys::N as u32, MOST_SPLITS]);
+    let mut splits =
+        Splits::new(schedule, mask, &params.partition, [arch::block_idx(), C::Keys::N as u32, MOST_SPLITS]);
     while let Some(split) = splits.next() {
         work_on::<C>(params, &split);
         arch::sync_threads();
@@ -139,7 +140,12 @@ unsafe fn for_each_part<C: Config>(forward: &Forward, tile: &WorkTile, rows: u32
 
 /// Where the first split of a tile stores a query's partial result.
 #[inline]
-pub(crate) fn first_partial(params: &Params, Split { first_range, pair, .. }: &Split, tile: &WorkTile, query: Query) -> u64 {
+pub(crate) fn first_partial(
+    params: &Params,
+    Split { first_range, pair, .. }: &Split,
+    tile: &WorkTile,
+    query: Query,
+) -> u64 {
     if params.partition.splits != 0 {
         let token = params.packs_partials * tile.sequence.first_query + query.token;
         return params.partials.row(tile.sequence.batch, token, query.head);

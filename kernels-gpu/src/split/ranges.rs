@@ -137,8 +137,7 @@ impl<'a> Splits<'a> {
         let end = running_sum(length);
         let total = arch::shuffle(end, 31) % Partition::MAX_WORKLOAD;
         let even_range = partition.ranges.divide(total + partition.ranges.value - 1);
-        let range_length =
-            even_range.max((arch::redux_max(longest as i32) as u32).div_ceil(most_splits)).max(1);
+        let range_length = even_range.max((arch::redux_max(longest as i32) as u32).div_ceil(most_splits)).max(1);
 
         let start = range.saturating_mul(range_length).min(total);
         let todo = start..(start + range_length).min(total);

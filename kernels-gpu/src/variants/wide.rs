@@ -44,7 +44,8 @@ macro_rules! wide_kernels {
     };
 }
 
-const HOPPER_64: Shape = Shape { family: Family::Sm90, dim: 64, is_mla: false, keys: 128, stages: 4, is_general: false };
+const HOPPER_64: Shape =
+    Shape { family: Family::Sm90, dim: 64, is_mla: false, keys: 128, stages: 4, is_general: false };
 const HOPPER_128: Shape = Shape { dim: 128, stages: 3, ..HOPPER_64 };
 const HOPPER_256: Shape = Shape { dim: 256, keys: 64, stages: 2, ..HOPPER_64 };
 const HOPPER_512: Shape = Shape { dim: 512, keys: 32, ..HOPPER_256 };

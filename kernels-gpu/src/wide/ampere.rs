@@ -84,10 +84,14 @@ pub(crate) const fn shared_bytes<C: Config>() -> u32 {
 /// and its schedule was made for this shape.
 #[inline]
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, _: u64) {
-    jobs::for_each::<C>(params, #[inline(always)] |job| {
-        attend::<C>(params, job);
-        arch::sync_threads();
-    });
+    jobs::for_each::<C>(
+        params,
+        #[inline(always)]
+        |job| {
+            attend::<C>(params, job);
+            arch::sync_threads();
+        },
+    );
 }
 
 #[inline(always)]

@@ -51,7 +51,12 @@ impl Partials {
 #[inline]
 pub unsafe fn splits(params: &Params, cta: u32, keys: u32, has_lists: bool) -> Splits<'_> {
     let Forward { schedule, window, custom, .. } = params.forward();
-    Splits::new(schedule, (window, has_lists.then_some(&custom.lists)), &params.decode.partition, [cta, keys, MOST_SPLITS])
+    Splits::new(
+        schedule,
+        (window, has_lists.then_some(&custom.lists)),
+        &params.decode.partition,
+        [cta, keys, MOST_SPLITS],
+    )
 }
 
 /// Does the jobs of this CTA. Every warp that asks finds the same ones.

@@ -1,6 +1,7 @@
 //! A problem as data: its shapes, options, memory layouts and values.
 
 use crate::masks::{Masks, Scores};
+use ferroflash::inputs::{Inputs, OptionalInputs};
 use ferroflash::{DType, Element, Options, Overrides, random, raw::View};
 use std::ops::Range;
 
@@ -20,6 +21,8 @@ pub struct Case {
     pub head_dim: usize,
     /// `None` is the head dim.
     pub value_dim: Option<usize>,
+    /// With it the values are the keys' first columns.
+    pub mla: Option<Mla>,
     /// Of the queries and the keys. With them, `batch` is 1 and the lengths count all tokens.
     pub offsets: Option<[&'static [i32]; 2]>,
     pub causal: bool,
@@ -48,6 +51,13 @@ pub struct Case {
     pub seed: u64,
 }
 
+/// How a call says that the keys contain the values.
+#[derive(Clone, Copy, Debug)]
+pub enum Mla {
+    View,
+    Qv,
+}
+
 /// Which inputs are e4m3.
 #[derive(Clone, Copy, Debug)]
 pub struct Fp8 {
@@ -71,6 +81,8 @@ impl Fp8 {
         ],
     };
     pub const KEYS: Self = Self { queries: false, descales: [None, Self::ALL.descales[1], Self::ALL.descales[2]] };
+    /// For keys that contain their values.
+    pub const LATENT: Self = Self { queries: false, descales: [None, Self::ALL.descales[1], Self::ALL.descales[1]] };
     pub const UNSCALED: Self = Self { queries: true, descales: [None; 3] };
 }
 
@@ -150,6 +162,7 @@ impl Case {
             kv_heads: 1,
             head_dim: 128,
             value_dim: None,
+            mla: None,
             offsets: None,
             causal: false,
             window: (None, None),
@@ -216,6 +229,24 @@ impl Case {
     /// A view with a batch axis, as a call sees it.
     pub fn seen(&self, view: View) -> ferroflash::Result<View> {
         View::new(view.address(), view.dtype(), self.axes(view.shape()), self.axes(view.strides()))
+    }
+
+    /// The inputs of a call on Q, K and V, in the case's form of MLA.
+    pub fn call_inputs(
+        &self,
+        [q, k, v]: [View; 3],
+        optional: OptionalInputs<View>,
+    ) -> ferroflash::Result<Inputs<View>> {
+        let columns = |view: View, range| view.narrow(view.shape().len() - 1, range);
+        let (latent, extra) = (0..self.shapes()[2][3], self.shapes()[2][3]..self.head_dim);
+        Ok(match self.mla {
+            None => Inputs::new(q, k, v, optional),
+            Some(Mla::View) => Inputs::new(q, k, columns(k, latent)?, optional),
+            Some(Mla::Qv) => {
+                let optional = OptionalInputs { qv: Some(columns(q, latent)?), ..optional };
+                Inputs::new(columns(q, extra.clone())?, columns(k, extra)?, v, optional)
+            }
+        })
     }
 
     /// The queries and the keys of each sequence, as tokens counted through the whole batch.
@@ -321,6 +352,9 @@ impl Case {
                     group.iter_mut().filter(|_| descale != 0.0).for_each(|x| *x /= descale);
                 }
             }
+        }
+        if self.mla.is_some() {
+            all[2] = all[1].chunks(self.head_dim).flat_map(|key| &key[..self.shapes()[2][3]]).copied().collect();
         }
         all
     }

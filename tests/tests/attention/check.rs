@@ -9,7 +9,6 @@ use crate::{
 use anyhow::{Context, Result, ensure};
 use ferroflash::{
     DType, Device, Element, Options,
-    inputs::Inputs,
     raw::{Forward, Stream, View, Workspace},
 };
 use ferroflash_tests::Config;
@@ -168,7 +167,7 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
         let case @ Case { batch, heads, seqlen_q, .. } = self.case;
         let [q, k, v, out] = self.views().map(|view| case.seen(view));
         let lse = View::contiguous(self.lse.view.address(), DType::F32, case.axes(&[batch, heads, seqlen_q]))?;
-        let inputs = Inputs::new(q?, k?, v?, self.extras.views()?);
+        let inputs = case.call_inputs([q?, k?, v?], self.extras.views()?)?;
         Ok(Forward::from_inputs(inputs, out?).lse(case.lse.then_some(lse)).options(self.options))
     }
 

@@ -21,7 +21,9 @@ mod packed;
 mod placed;
 mod refusals;
 mod scores;
+mod sparse;
 mod sweeps;
+mod wide;
 
 use ferroflash_tests::Suite;
 use std::process::ExitCode;
@@ -46,6 +48,8 @@ fn main() -> ExitCode {
     suite.for_each_config(cache::add);
     suite.for_each_config(backward::add);
     suite.for_each_config(masks::add);
+    suite.for_each_config(wide::add);
+    suite.for_each_config(sparse::add);
     other_gpus::add(&mut suite);
     suite.for_each_config(refusals::add);
     suite.for_each_config(sweeps::add);

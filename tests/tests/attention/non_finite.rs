@@ -26,6 +26,11 @@ pub fn add(suite: &mut Suite, config: Config) {
         cases.push((Case { causal: true, splits: Some(2), ..Case::new(20, 300) }, 4, 290));
         cases.push((Case { window: (Some(40), Some(0)), splits: Some(3), ..Case::new(20, 300) }, 4, 250));
     }
+    if config.is_auto() {
+        cases.push((Case { head_dim: 272, splits: Some(1), ..window }, 3, 120));
+        cases.push((Case { head_dim: 272, causal: true, splits: Some(2), ..Case::new(20, 300) }, 4, 290));
+        cases.push((Case { causal: true, splits: Some(2), ..Case::new(40, 300) }, 4, 290));
+    }
     for (name, tensor, number) in [
         ("nan_in_q", 0, f32::NAN),
         ("nan_in_k", 1, f32::NAN),

@@ -56,7 +56,7 @@ fn runs_on(device: &Device) -> Result<()> {
             }
         }
     }
-    let cases = [64, 96, 128, 192, 256].map(|head_dim| Case { head_dim, causal: true, ..Case::new(20, 140) });
+    let cases = [64, 96, 128, 192, 256, 512].map(|head_dim| Case { head_dim, causal: true, ..Case::new(20, 140) });
     check_all(device, Config { arch: Arch::Sm80, softmax: Softmax::Auto }, &cases)?;
     backward::fit(device)?;
     refuses(device, Arch::Sm90, "sm80")

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
-#[command(group(ArgGroup::new("study").args(["ablation", "tune", "errors", "decode"]).conflicts_with("config")))]
+#[command(group(ArgGroup::new("study").args(["ablation", "tune", "errors", "decode"]).conflicts_with_all(["config", "mla"])))]
 pub struct BenchArgs {
     #[command(flatten)]
     pub device: DeviceArgs,
@@ -60,13 +60,13 @@ pub struct BenchArgs {
     #[arg(long, value_name = "OPTIONS", allow_hyphen_values = true, help_heading = None)]
     #[arg(conflicts_with_all = [
         "study", "arch", "softmax", "config", "mask", "causal", "seqlen", "seqlen_k", "batch", "heads", "kv_heads",
-        "value_dim", "head_dim", "dtype", "kv_dtype", "FeatureArgs", "CacheArgs", "SplitArgs",
+        "value_dim", "mla", "head_dim", "dtype", "kv_dtype", "FeatureArgs", "CacheArgs", "SplitArgs",
     ])]
     pub grid: Vec<String>,
     /// Time these groups of built-in cases in place of the grid
     #[arg(long, value_name = "GROUP,..", value_delimiter = ',', help_heading = None)]
     #[arg(conflicts_with_all = [
-        "study", "grid", "mask", "causal", "seqlen", "seqlen_k", "batch", "heads", "kv_heads", "value_dim", "head_dim",
+        "study", "grid", "mask", "causal", "seqlen", "seqlen_k", "batch", "heads", "kv_heads", "value_dim", "mla", "head_dim",
         "kv_dtype", "FeatureArgs", "CacheArgs", "SplitArgs",
     ])]
     pub cases: Vec<Group>,
@@ -92,7 +92,7 @@ pub struct StudyArgs {
     pub errors: bool,
     /// Time decoding over contiguous and paged caches, in CUDA graphs
     #[arg(long, conflicts_with_all = [
-        "softmax", "mask", "causal", "seqlen", "seqlen_k", "batch", "heads", "kv_heads", "value_dim", "head_dim",
+        "softmax", "mask", "causal", "seqlen", "seqlen_k", "batch", "heads", "kv_heads", "value_dim", "mla", "head_dim",
         "dtype", "FeatureArgs", "CacheArgs", "batch_invariant", "max_seqlen_q", "BackwardArgs",
     ])]
     pub decode: bool,

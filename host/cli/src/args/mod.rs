@@ -5,12 +5,14 @@ mod merge;
 mod run;
 mod shared;
 mod values;
+mod write;
 
 pub use bench::{BenchArgs, Deal, Group, Mask, StudyArgs};
 pub use merge::MergeArgs;
 pub use run::RunArgs;
 pub use shared::{AppendArgs, BackwardArgs, CacheArgs, DeviceArgs, FeatureArgs, SizeArgs, SplitArgs};
 pub use values::{ARCHS, DTYPES, SOFTMAXES};
+pub use write::WriteArgs;
 
 use crate::failure::Failure;
 use clap::error::ErrorKind;
@@ -33,6 +35,8 @@ pub enum Command {
     Run(Box<RunArgs>),
     /// Merge results over separate sets of keys by their LSE
     Merge(MergeArgs),
+    /// Write new tokens to their slots in a paged cache
+    Write(WriteArgs),
     /// Time attention on a grid of shapes
     Bench(Box<BenchArgs>),
     /// Describe the device and the kernels that it runs

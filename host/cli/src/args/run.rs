@@ -25,7 +25,7 @@ pub struct RunArgs {
     /// The factor on the scores [default: 1 / sqrt(head dim)]
     #[arg(long, allow_hyphen_values = true)]
     pub scale: Option<f32>,
-    /// Read q, k, v and any offsets, cache lists, descales, slopes, sinks, masks, bias and dout from a safetensors file, whose shapes and types win
+    /// Read q, k, v and any qv, offsets, cache lists, indices, descales, slopes, sinks, masks, bias and dout from a safetensors file, whose shapes and types win
     #[arg(long, value_name = "FILE")]
     pub input: Option<PathBuf>,
     /// The side of the blocks in the file's block mask: 64 or 128 [default: that of its block_bits]
@@ -45,7 +45,7 @@ pub struct RunArgs {
     pub check_rows: Option<NonZeroUsize>,
     #[command(flatten)]
     pub sizes: SizeArgs,
-    /// Head dim of the queries and keys [default: 128]
+    /// Head dim of the queries and keys [default: 128, or 576 with --mla]
     #[arg(long, value_name = "N")]
     pub head_dim: Option<usize>,
     /// f16, bf16 or e4m3, which quantises a file [default: bf16]

@@ -37,6 +37,9 @@ pub struct SizeArgs {
     /// Head dim of the values [default: --head-dim]
     #[arg(long, value_name = "N")]
     pub value_dim: Option<usize>,
+    /// MLA: the values are the first --value-dim columns of the keys, and a file has no v [--value-dim: all but 64]
+    #[arg(long)]
+    pub mla: bool,
     /// Chooses the generated inputs and the sampled rows
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -129,7 +132,7 @@ pub struct AppendArgs {
     /// First append a key and a value for each query
     #[arg(long, requires = "cache_seqlens", conflicts_with_all = ["input", "packed_k"])]
     pub append: bool,
-    /// Rotate this many columns of the queries and the new keys: a multiple of 16
+    /// Rotate this many columns of the queries and the new keys: an even number
     #[arg(long, value_name = "R", requires = "append", conflicts_with_all = ["input", "packed_k"])]
     pub rotary_dim: Option<usize>,
     /// Pair neighbouring columns, and not the two halves

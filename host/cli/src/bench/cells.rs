@@ -145,6 +145,7 @@ pub fn groups_of(types: &[Types], args: &BenchArgs, device: &Device, defaults: &
             let shape = setup::with_features(shape, &args.features, args.sizes.seed)?;
             let shape = setup::with_cache(shape, &args.cache, &args.sizes, &AppendArgs::default())?;
             let shape = setup::with_backward(shape, args.backward)?;
+            let shape = setup::with_mla(shape, &args.sizes)?;
             setup::check_max_seqlen_q(&shape, &args.split)?;
             Ok(Cell::new(shape, args.split.apply(args.features.options().causal(mask == Mask::Causal))))
         };
@@ -168,7 +169,7 @@ pub fn files(args: &BenchArgs, device: &Device, types: Types) -> Result<Vec<(Cel
     let mut problems = Vec::new();
     for path in &args.study.input {
         let map = file::map(path)?;
-        let file = InputFile::parse(path, &map, LAYOUT, types.out.into(), None)?;
+        let file = InputFile::parse(path, &map, LAYOUT, types.out.into(), None, false)?;
         if let Some(name) = file.shape.extras.masks.names().first() {
             refuse!("--input {} has `{name}`; expected a file without masks or a bias", path.display());
         }

@@ -9,7 +9,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use std::path::Display;
 
-pub const NAMES: [&str; 4] = ["key_ranges", "mask", "bias", "relative_bias"];
+pub const NAMES: [&str; 5] = ["key_ranges", "mask", "bias", "relative_bias", "indices"];
 pub const BLOCKS: [&str; 4] = ["block_counts", "block_indices", "block_patterns", "block_bits"];
 
 type Named<'a> = (String, TensorView<'a>);
@@ -43,6 +43,7 @@ pub fn read(file: &SafeTensors, path: &Display, block_size: Option<usize>) -> Re
         key_ranges: get("key_ranges", list, rank - 1)?,
         mask: get("mask", booleans, rank)?,
         block_mask,
+        indices: get("indices", list, 3)?,
         bias: get("bias", floats, rank)?,
         relative_bias: get("relative_bias", floats, 2)?,
         stored_bias: bias.map_or(Vec::new(), |bias| bias.shape().into()),

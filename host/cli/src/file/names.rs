@@ -26,7 +26,7 @@ const NEEDS: [(&str, &str); 16] = [
     ("block_bits", "block_counts"),
 ];
 
-pub fn check(file: &SafeTensors, path: &Display) -> Result<()> {
+pub fn check(file: &SafeTensors, path: &Display, has_values_in_keys: bool) -> Result<()> {
     let operands = Vec::from_iter(Operand::ALL.iter().map(|operand| operand.name()));
     let known = [
         &operands[..],
@@ -42,8 +42,11 @@ pub fn check(file: &SafeTensors, path: &Display) -> Result<()> {
         refuse!("{path} has an unknown tensor `{name}`; expected only {}", known.join(", "));
     }
     let has = |name| file.tensor(name).is_ok();
-    if let Some(name) = Operand::QKV.map(Operand::name).into_iter().find(|name| !has(name)) {
-        refuse!("{path} has no tensor `{name}`; expected q, k and v");
+    if let Some(name) = ["q", "k"].into_iter().chain((!has_values_in_keys).then_some("v")).find(|name| !has(name)) {
+        refuse!("{path} has no tensor `{name}`; expected q, k and v, or with --mla q and k");
+    }
+    if has_values_in_keys && has("v") {
+        refuse!("{path} has `v`; expected none with --mla, where the values are columns of `k`");
     }
     if let Some((name, needed)) = NEEDS.iter().find(|(name, needed)| has(name) && !has(needed)) {
         refuse!("{path} has `{name}` but no tensor `{needed}`, which it needs");

@@ -36,8 +36,9 @@ pub fn choose(file: &SafeTensors, path: &Display, asked: Types) -> Result<Types>
         }
     }
     let is_e4m3 = |name| file.tensor(name).is_ok_and(|tensor| tensor.dtype() == Dtype::F8_E4M3);
-    if let Some((name, like)) =
-        [("k", "q"), ("v", "k"), ("k", "v")].into_iter().find(|&(a, b)| !is_e4m3(a) && is_e4m3(b))
+    if let Some((name, like)) = [("k", "q"), ("v", "k"), ("k", "v")]
+        .into_iter()
+        .find(|&(a, b)| file.tensor(a).is_ok() && !is_e4m3(a) && is_e4m3(b))
     {
         refuse!("`{name}` in {path} is not F8_E4M3; expected that, like `{like}`");
     }

@@ -9,10 +9,12 @@ use ferroflash::{Attention, DType, Device, Element, Options, Tensor, TensorMut, 
 use half::{bf16, f16};
 use std::time::Duration;
 
+/// Q, K and V, and any `qv`.
+pub type Views<'a> = ([TensorRef<'a>; 3], Option<TensorRef<'a>>);
+
 /// A forward pass with its outputs allocated.
 pub struct Call<'a> {
-    /// Q, K and V.
-    views: [TensorRef<'a>; 3],
+    views: Views<'a>,
     options: Options,
     /// What it appends to.
     caches: Option<[TensorMut<'a>; 2]>,
@@ -29,7 +31,7 @@ impl<'a> Call<'a> {
     /// The outputs start as NaN, so that a row which the kernel skips fails the check.
     pub(super) fn new(
         dout: &'a Tensor,
-        views: [TensorRef<'a>; 3],
+        views: Views<'a>,
         caches: Option<[TensorMut<'a>; 2]>,
         shape: &Shape,
         layout: Layout,
@@ -117,11 +119,11 @@ impl<'a> Call<'a> {
 }
 
 pub fn attention<'a>(
-    [q, k, v]: [TensorRef<'a>; 3],
+    ([q, k, v], qv): Views<'a>,
     extras: &'a OptionalInputs<Tensor>,
     options: Options,
 ) -> Attention<'a> {
-    Attention::from_inputs(Inputs::new(q, k, v, extras.map(Tensor::view))).options(options)
+    Attention::from_inputs(Inputs::new(q, k, v, OptionalInputs { qv, ..extras.map(Tensor::view) })).options(options)
 }
 
 /// Downloads consecutive elements of a tensor of f16, bf16 or f32.

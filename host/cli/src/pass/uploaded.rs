@@ -1,10 +1,10 @@
 //! A problem's large inputs on a device.
 
-use super::forward::{Call, attention};
+use super::forward::{Call, Views, attention};
 use crate::failure::Result;
 use crate::problem::{Layout, Operand, Operands, Shape};
 use crate::tensors::{Inputs, Named};
-use ferroflash::{Device, Options, Tensor, TensorRef, lab};
+use ferroflash::{Device, Options, Tensor, lab};
 
 pub struct Uploaded {
     layout: Layout,
@@ -20,10 +20,10 @@ impl Uploaded {
         Ok(Self { layout: inputs.layout, tensors })
     }
 
-    fn views(&self, shape: &Shape) -> Result<[TensorRef<'_>; 3]> {
+    fn views(&self, shape: &Shape) -> Result<Views<'_>> {
         let stored = shape.stored(self.layout);
-        let [q, k, v] = Operand::QKV.map(|operand| stored[operand].view(self.tensors[operand].view()));
-        Ok([q?, k?, v?])
+        let views = Operands::try_from_fn(|operand| stored[operand].view(self.tensors[operand].view()))?;
+        shape.attended(&views, |k, dim| k.narrow(k.shape().len() - 1, 0..dim))
     }
 
     /// Runs a pass of its own, and counts the rows that the fallback computed again.
@@ -43,10 +43,11 @@ impl Uploaded {
         if !shape.appends() {
             return self.call(shape, options);
         }
-        let (stored, Operands { q, k, v, k_new, v_new, dout }) = (shape.stored(self.layout), &mut self.tensors);
+        let (stored, Operands { q, k, v, k_new, v_new, dout, qv }) = (shape.stored(self.layout), &mut self.tensors);
         let caches = [stored.k.view(k.view_mut())?, stored.v.view(v.view_mut())?];
         let views = [stored.q.view(q.view())?, stored.k_new.view(k_new.view())?, stored.v_new.view(v_new.view())?];
-        Call::new(dout, views, Some(caches), shape, self.layout, options)
+        let qv = shape.mla.map(|_| stored.qv.view(qv.view())).transpose()?;
+        Call::new(dout, (views, qv), Some(caches), shape, self.layout, options)
     }
 
     /// Downloads `k` and `v`, if the shape appends to them. Their descales come too.

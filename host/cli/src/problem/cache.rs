@@ -23,8 +23,8 @@ pub struct KvCache {
 #[derive(Clone)]
 pub struct RotaryTables {
     pub dtype: DType,
-    /// The bits of the cosines and of the sines.
-    pub tables: [Table<u16>; 2],
+    /// The bytes of the cosines and of the sines.
+    pub tables: [Table<u8>; 2],
     pub interleaved: bool,
 }
 

@@ -20,6 +20,7 @@ impl Shape {
             "batch_invariant": options.batch_invariant, "max_seqlen_q": options.max_seqlen_q,
             "sm_margin": options.sm_margin, "masks": self.extras.masks.names(),
             "dropout_p": self.extras.dropout.map(|dropout| dropout.probability), "backward": self.backward,
+            "mla": self.mla.is_some(),
         });
         report::extend(&mut object, self.types.to_json());
         object
@@ -40,6 +41,9 @@ impl fmt::Display for Shape {
         write!(f, ", head dim {dim}")?;
         if value_dim != dim {
             write!(f, ", value dim {value_dim}")?;
+        }
+        if self.mla.is_some() {
+            f.write_str(", MLA")?;
         }
         if let Some(cache) = self.cache() {
             write!(f, ", {}", cache.describe(slots))?;

@@ -76,8 +76,7 @@ impl Extras {
         }
         inputs.cache = Some(cache);
         if let Some(rotary) = &given.rotary {
-            let [cos, sin] =
-                rotary.tables.each_ref().map(|bits| convert(cast_slice(&bits.values), rotary.dtype, &bits.shape));
+            let [cos, sin] = rotary.tables.each_ref().map(|table| convert(&table.values, rotary.dtype, &table.shape));
             inputs.rotary =
                 Some(if rotary.interleaved { Rotary::interleaved(cos?, sin?) } else { Rotary::halves(cos?, sin?) });
         }

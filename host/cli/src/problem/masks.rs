@@ -16,6 +16,8 @@ pub struct Masks {
     pub key_ranges: Option<Bytes>,
     pub mask: Option<Bytes>,
     pub block_mask: Option<BlockMask<Bytes>>,
+    /// The slots that each query sees.
+    pub indices: Option<Bytes>,
     pub bias: Option<Bytes>,
     pub relative_bias: Option<Bytes>,
     /// The shape of the bias in its file, which may lack leading axes.
@@ -25,7 +27,12 @@ pub struct Masks {
 impl Masks {
     /// Whether they may hide scores.
     pub fn hide(&self) -> bool {
-        self.key_ranges.is_some() || self.mask.is_some() || self.block_mask.is_some()
+        self.key_ranges.is_some() || self.mask.is_some() || self.block_mask.is_some() || self.indices.is_some()
+    }
+
+    /// The length of a query's list of slots.
+    pub fn places(&self) -> Option<usize> {
+        self.indices.as_ref()?.shape.last().copied()
     }
 
     pub fn any_bias(&self) -> Option<&Bytes> {
@@ -38,7 +45,10 @@ impl Masks {
         let given =
             [key_ranges.is_some(), mask.is_some(), block_mask.is_some(), bias.is_some(), relative_bias.is_some()];
         let names = ["key_ranges", "mask", "block_mask", "bias", "relative_bias"].into_iter().zip(given);
-        names.filter_map(|(name, is_given)| is_given.then_some(name)).collect()
+        names
+            .chain([("indices", self.indices.is_some())])
+            .filter_map(|(name, is_given)| is_given.then_some(name))
+            .collect()
     }
 
     /// As [`Extras::convert`](super::Extras::convert).
@@ -52,6 +62,7 @@ impl Masks {
             key_ranges: optional(&self.key_ranges)?,
             mask: optional(&self.mask)?,
             block_mask: self.block_mask.as_ref().map(|mask| mask.try_map(|tensor, _| converted(tensor))).transpose()?,
+            indices: optional(&self.indices)?,
             bias: optional(&self.bias)?,
             relative_bias: optional(&self.relative_bias)?,
             ..OptionalInputs::NONE

@@ -21,6 +21,6 @@ pub use layout::Layout;
 pub use masks::{Bytes, Masks};
 pub use operands::{Operand, Operands};
 pub use outline::forward_options;
-pub use shape::Shape;
+pub use shape::{Mla, Shape};
 pub use table::Table;
 pub use types::Types;

@@ -14,16 +14,17 @@ pub enum Operand {
     KNew,
     VNew,
     Dout,
+    Qv,
 }
 
 impl Operand {
-    pub const ALL: &[Self] = &[Self::Q, Self::K, Self::V, Self::KNew, Self::VNew, Self::Dout];
+    pub const ALL: &[Self] = &[Self::Q, Self::K, Self::V, Self::KNew, Self::VNew, Self::Dout, Self::Qv];
     /// Those that every problem has. Only they may be e4m3, and their numbers are the places of their descales.
     pub const QKV: [Self; 3] = [Self::Q, Self::K, Self::V];
 
     /// Its name in a file.
     pub fn name(self) -> &'static str {
-        Operands { q: "q", k: "k", v: "v", k_new: "k_new", v_new: "v_new", dout: "dout" }[self]
+        Operands { q: "q", k: "k", v: "v", k_new: "k_new", v_new: "v_new", dout: "dout", qv: "qv" }[self]
     }
 }
 
@@ -37,17 +38,27 @@ pub struct Operands<T> {
     pub k_new: T,
     pub v_new: T,
     pub dout: T,
+    /// In MLA, the part of the queries that meets the values.
+    pub qv: T,
 }
 
 impl<T> Operands<T> {
     pub fn from_fn(mut make: impl FnMut(Operand) -> T) -> Self {
-        use Operand::{Dout, K, KNew, Q, V, VNew};
-        Self { q: make(Q), k: make(K), v: make(V), k_new: make(KNew), v_new: make(VNew), dout: make(Dout) }
+        use Operand::{Dout, K, KNew, Q, Qv, V, VNew};
+        Self {
+            q: make(Q),
+            k: make(K),
+            v: make(V),
+            k_new: make(KNew),
+            v_new: make(VNew),
+            dout: make(Dout),
+            qv: make(Qv),
+        }
     }
 
     pub fn try_from_fn(make: impl FnMut(Operand) -> Result<T>) -> Result<Self> {
-        let Operands { q, k, v, k_new, v_new, dout } = Operands::from_fn(make);
-        Ok(Self { q: q?, k: k?, v: v?, k_new: k_new?, v_new: v_new?, dout: dout? })
+        let Operands { q, k, v, k_new, v_new, dout, qv } = Operands::from_fn(make);
+        Ok(Self { q: q?, k: k?, v: v?, k_new: k_new?, v_new: v_new?, dout: dout?, qv: qv? })
     }
 }
 
@@ -62,6 +73,7 @@ impl<T> Index<Operand> for Operands<T> {
             Operand::KNew => &self.k_new,
             Operand::VNew => &self.v_new,
             Operand::Dout => &self.dout,
+            Operand::Qv => &self.qv,
         }
     }
 }
@@ -75,6 +87,7 @@ impl<T> IndexMut<Operand> for Operands<T> {
             Operand::KNew => &mut self.k_new,
             Operand::VNew => &mut self.v_new,
             Operand::Dout => &mut self.dout,
+            Operand::Qv => &mut self.qv,
         }
     }
 }

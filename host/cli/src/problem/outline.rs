@@ -15,10 +15,11 @@ const ALIGNED: u64 = 256;
 impl Shape {
     /// A call with these shapes: fit to plan and preload, never to run.
     pub fn outline(&self, layout: Layout, options: Options) -> Result<Forward> {
-        let Operands { q, k, v, k_new, v_new, .. } = self.views(layout)?;
+        let views @ Operands { k_new, v_new, .. } = self.views(layout)?;
+        let ([q, k, v], qv) = self.attended(&views, |k, dim| k.narrow(k.shape().len() - 1, 0..dim))?;
         let out = self.stored_out(layout).at(ALIGNED, self.types.out)?;
         let optional = self.extras.convert(|_, dtype, shape| View::contiguous(ALIGNED, dtype, shape))?;
-        let over = |k, v| Forward::from_inputs(Inputs::new(q, k, v, optional), out);
+        let over = |k, v| Forward::from_inputs(Inputs::new(q, k, v, optional), out).qv(qv);
         let call = if self.appends() { over(k_new, v_new).append_to(k, v) } else { over(k, v) };
         Ok(call.lse(View::contiguous(ALIGNED, DType::F32, &self.stored_lse())?).options(options))
     }

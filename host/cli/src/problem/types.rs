@@ -54,7 +54,7 @@ impl Types {
     }
 
     pub fn stored(self) -> Operands<DType> {
-        Operands { q: self.q, k: self.kv, v: self.kv, k_new: self.q, v_new: self.q, dout: self.out }
+        Operands { q: self.q, k: self.kv, v: self.kv, k_new: self.q, v_new: self.q, dout: self.out, qv: self.q }
     }
 
     /// For a table: that of the queries, and after a slash any other of the keys and values.

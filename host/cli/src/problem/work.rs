@@ -31,7 +31,7 @@ impl Shape {
         } else if batch == 0 {
             0.0
         } else {
-            batch as f64 * of_sequence(self.q.length, self.k.length)
+            batch as f64 * of_sequence(self.q.length, self.seqlen_k())
         };
         heads as f64 * of_head
     }
@@ -39,7 +39,7 @@ impl Shape {
     /// The usual count: two multiplications over the visible pairs, or for a backward pass five.
     pub fn flops(&self, options: Options) -> f64 {
         let factor = if self.backward { 2.5 } else { 1.0 };
-        factor * 2.0 * self.visible_pairs(options) * (self.q.dim + self.v.dim) as f64
+        factor * 2.0 * self.visible_pairs(options) * (self.score_dim() + self.v.dim) as f64
     }
 
     /// The size of the cached keys and values that some query sees.
@@ -49,6 +49,9 @@ impl Shape {
             let [first, last] = [0, queries - 1].map(|query| options.visible_keys(query, queries, keys));
             (first.start..last.end).len()
         });
-        Some(seen.sum::<usize>() as f64 * (self.k.heads * (self.k.dim + self.v.dim) * self.types.kv.bytes()) as f64)
+        Some(
+            seen.sum::<usize>() as f64
+                * (self.k.heads * (self.k.dim + self.extents().v.dim) * self.types.kv.bytes()) as f64,
+        )
     }
 }

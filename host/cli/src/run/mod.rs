@@ -56,6 +56,7 @@ fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Sha
         let shape = setup::with_features(shape, &args.features, args.sizes.seed)?;
         let shape = setup::with_cache(shape, &args.cache, &args.sizes, &args.append)?;
         let shape = setup::with_backward(shape, args.backward)?;
+        let shape = setup::with_mla(shape, &args.sizes)?;
         setup::check_max_seqlen_q(&shape, &args.split)?;
         shape.plan(device, args.layout, options)?;
         device::require_room(device, shape.bytes())?;
@@ -65,7 +66,7 @@ fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Sha
         Types::new(args.dtype.or(args.kv_dtype.filter(|&kv| kv != DType::E4m3)).unwrap_or(DType::Bf16), args.kv_dtype)?;
     if let Some(path) = &args.input {
         let map = file::map(path)?;
-        let file = InputFile::parse(path, &map, args.layout, types, args.block_size)?;
+        let file = InputFile::parse(path, &map, args.layout, types, args.block_size, args.sizes.mla)?;
         let shape = admit(file.shape.clone())?;
         match (file.shape.backward, shape.backward) {
             (true, false) => refuse!("{} has `dout`, which needs --backward", path.display()),
@@ -79,7 +80,8 @@ fn prepare(args: &RunArgs, device: &Device, options: Options) -> Result<(Vec<Sha
     }
     let default = [if args.cache.cache_seqlens.is_empty() { 1024 } else { 1 }];
     let lengths = if args.sizes.seqlen.is_empty() { &default[..] } else { &args.sizes.seqlen };
-    let (heads, dim) = (if device.is_emulator() { 2 } else { 16 }, args.head_dim.unwrap_or(128));
+    let (heads, dim) =
+        (if device.is_emulator() { 2 } else { 16 }, args.head_dim.unwrap_or(if args.sizes.mla { 576 } else { 128 }));
     let dense = |length| setup::dense(types, Extents { batch: 1, length, heads, dim }, &args.sizes);
     let shapes = lengths.iter().map(|&length| setup::seeded(admit(dense(length))?));
     let shapes = shapes.collect::<Result<Vec<_>>>()?;
@@ -93,7 +95,7 @@ fn note_metadata(args: &RunArgs, shape: &Shape, metadata: Metadata) {
     if metadata.causal == Some(true) && !args.causal {
         notice("note: the file's metadata says that it is causal; add --causal to run it so");
     }
-    let usual = (shape.q.dim as f32).sqrt().recip();
+    let usual = (shape.score_dim() as f32).sqrt().recip();
     if let Some(scale) = metadata.scale.filter(|scale| args.scale.is_none() && (scale / usual - 1.0).abs() > 1e-6) {
         notice(format_args!("note: the file's metadata has a scale of its own; add --scale {scale} to use it"));
     }

@@ -64,8 +64,8 @@ fn cached(mut shape: Shape, args: &CacheArgs, sizes: &SizeArgs, append: &AppendA
         _ => (batch, capacity),
     };
     [shape.k, shape.v] = [k, v].map(|extents| Extents { batch: rows_or_pages, length: slots, ..extents });
-    if let Some(dim) = append.rotary_dim.filter(|&dim| dim == 0 || dim > q.dim || !dim.is_multiple_of(16)) {
-        refuse!("--rotary-dim is {dim}; expected a multiple of 16, from 16 to the head dim, {}", q.dim);
+    if let Some(dim) = append.rotary_dim.filter(|&dim| dim == 0 || dim > q.dim || !dim.is_multiple_of(2)) {
+        refuse!("--rotary-dim is {dim}; expected an even number from 2 to the head dim, {}", q.dim);
     }
     let width = page_size.map_or(0, |size| capacity.div_ceil(size));
     let tables = 4.0 * batch as f64 * width as f64 + 2.0 * append.rotary_dim.unwrap_or(0) as f64 * longest as f64;
@@ -105,7 +105,10 @@ fn rotary_tables(dtype: DType, positions: usize, dim: usize) -> RotaryTables {
     let round = |x: f64| if dtype == DType::F16 { f16::from_f64(x).to_bits() } else { bf16::from_f64(x).to_bits() };
     let tables = [f64::cos, f64::sin].map(|wave| {
         let angles = (0..positions).flat_map(|position| rates.iter().map(move |rate| rate * position as f64));
-        Table { shape: vec![positions, dim / 2], values: angles.map(wave).map(round).collect() }
+        Table {
+            shape: vec![positions, dim / 2],
+            values: angles.map(wave).flat_map(|x| round(x).to_le_bytes()).collect(),
+        }
     });
     RotaryTables { dtype, tables, interleaved: false }
 }

@@ -6,4 +6,4 @@ mod sizes;
 
 pub use cache::with_cache;
 pub use features::{check_max_seqlen_q, with_backward, with_features};
-pub use sizes::{dense, seeded};
+pub use sizes::{dense, seeded, with_mla};

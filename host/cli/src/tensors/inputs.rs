@@ -3,6 +3,7 @@
 use super::elements::{Elements, overflowing};
 use crate::failure::{Result, refuse};
 use crate::problem::{Layout, Operand, Operands, Shape, Types};
+use ferroflash::inputs::OptionalInputs;
 use ferroflash::reference::{Array, Reference};
 use ferroflash::{DType, Options};
 use rayon::prelude::*;
@@ -42,8 +43,9 @@ impl Inputs {
     pub fn reference<'a>(&'a self, shape: &'a Shape, options: Options) -> Result<Reference<'a>> {
         let (stored, tensors) = (shape.stored(self.layout), &self.tensors);
         let array = |operand: Operand| stored[operand].array(tensors[operand].bytes(), tensors[operand].dtype());
-        let Operands { q, k, v, k_new, v_new, .. } = Operands::try_from_fn(array)?;
-        let optional = shape.extras.convert(Array::from_bytes)?;
+        let arrays @ Operands { k_new, v_new, .. } = Operands::try_from_fn(array)?;
+        let ([q, k, v], qv) = shape.attended(&arrays, Array::first_columns)?;
+        let optional = OptionalInputs { qv, ..shape.extras.convert(Array::from_bytes)? };
         let over = |k, v| Reference::from_inputs(ferroflash::inputs::Inputs::new(q, k, v, optional)).options(options);
         Ok(if shape.appends() { over(k_new, v_new).append_to(k, v) } else { over(k, v) })
     }
@@ -53,7 +55,7 @@ impl Inputs {
         shape.stored_out(self.layout).array(dout.bytes(), dout.dtype())
     }
 
-    /// Refuses lengths, pages, rows, key ranges and block lists that are out of range. The kernels would take them.
+    /// Refuses lengths, pages, rows, key ranges, block lists and slots that are out of range. The kernels would take them.
     pub fn check_lists(&self, shape: &Shape) -> Result<()> {
         if shape.cache().is_some() || shape.extras.masks.hide() {
             self.reference(shape, Options::new())?.rows([]).compute()?;

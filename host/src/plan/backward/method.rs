@@ -142,9 +142,9 @@ pub(super) fn choose(
         Some(DqMethod::OwnPass) => None,
         Some(DqMethod::OrderedAdds) => ordered_adds(),
         Some(DqMethod::StoredDs) => stored_ds(),
-        None => ordered_adds()
-            .or_else(|| (has_score_mod || memory_keeps_up(problem, limits)).then(stored_ds)?)
-            .filter(|other| wants_dbias || problem.is_wide() || other.cost(has_score_mod) < own_pass.cost(has_score_mod)),
+        None => ordered_adds().or_else(|| (has_score_mod || memory_keeps_up(problem, limits)).then(stored_ds)?).filter(
+            |other| wants_dbias || problem.is_wide() || other.cost(has_score_mod) < own_pass.cost(has_score_mod),
+        ),
     };
     Ok(other.unwrap_or(own_pass))
 }

@@ -30,11 +30,13 @@ impl<C: Config> Layout<C> {
     const SHARES: u32 = Self::DS + Self::ADDS_DQ * Self::DS_SQUARES * Square::<C>::BYTES;
     const STATS: u32 = Self::SHARES + Self::ADDS_DQ * C::PASS.groups() * dq_sums::CHUNK_BYTES;
     /// The stages for the bias, and then the notes.
-    pub const FRAGMENTS: u32 = Self::STATS + Self::KEEPS_STATS_APART as u32 * C::PASS.stages * BlockStats::least_bytes::<C::Block>();
+    pub const FRAGMENTS: u32 =
+        Self::STATS + Self::KEEPS_STATS_APART as u32 * C::PASS.stages * BlockStats::least_bytes::<C::Block>();
     const JOBS: u32 = Self::FRAGMENTS + bias_bytes::<C>() + C::PASS.note_bytes();
     const STREAMED_BARRIERS: u32 = Self::JOBS + queue::SLOTS * queue::SLOT_BYTES;
     const STATIONARY_BARRIERS: u32 = Self::STREAMED_BARRIERS + Pipeline::barrier_bytes(C::PASS.stages);
-    const JOB_BARRIERS: u32 = Self::STATIONARY_BARRIERS + C::PASS.groups() * Pipeline::barrier_bytes(C::PASS.stationary_stages);
+    const JOB_BARRIERS: u32 =
+        Self::STATIONARY_BARRIERS + C::PASS.groups() * Pipeline::barrier_bytes(C::PASS.stationary_stages);
     const SHARE_BARRIERS: u32 = Self::JOB_BARRIERS + Pipeline::barrier_bytes(queue::SLOTS);
     const FIXUP: u32 = Self::SHARE_BARRIERS + Self::ADDS_DQ * C::PASS.groups() * Pipeline::barrier_bytes(2);
     pub const BYTES: u32 = Self::FIXUP + FixupBarrier::BYTES;

@@ -57,7 +57,8 @@ pub unsafe fn unexplained_rows<C: Config>(
             load_cached::<C>(params, row, first_column, key < tile.sequence.keys)
         });
         for pairs in values {
-            let hits = arch::ballot(pairs.into_iter().fold(0, |all, pair| all | Wide::<C>::non_finite_halves(pair)) != 0);
+            let hits =
+                arch::ballot(pairs.into_iter().fold(0, |all, pair| all | Wide::<C>::non_finite_halves(pair)) != 0);
             let from = |key: i32| (u64::from(hits) >> (key - start).clamp(0, 32)).count_ones();
             wanted = match mask.custom {
                 Some(custom) => {

@@ -16,18 +16,22 @@ use crate::work::SharedRows;
 pub unsafe fn run<C: Config>(params: &Params, warp: u32) {
     let part = warp % 2;
     let [mut slots, mut stages] = [Layout::<C>::jobs(), Layout::<C>::part(part)].map(Producer::new);
-    jobs::for_each::<C>(params, #[inline(always)] |job| {
-        announce(warp, &mut slots, Some(&job));
-        let rows = Layout::<C>::own_copy(warp);
-        job.tile.store_for_warp(rows.address, 0);
-        for place in job.blocks.last()..job.blocks.first() + 1 {
-            if stages.turn() == warp / 2 {
-                gather::<C>(params, rows, (start_of::<C>(params, place), part), &mut stages);
-            } else {
-                stages.skip();
+    jobs::for_each::<C>(
+        params,
+        #[inline(always)]
+        |job| {
+            announce(warp, &mut slots, Some(&job));
+            let rows = Layout::<C>::own_copy(warp);
+            job.tile.store_for_warp(rows.address, 0);
+            for place in job.blocks.last()..job.blocks.first() + 1 {
+                if stages.turn() == warp / 2 {
+                    gather::<C>(params, rows, (start_of::<C>(params, place), part), &mut stages);
+                } else {
+                    stages.skip();
+                }
             }
-        }
-    });
+        },
+    );
     announce(warp, &mut slots, None);
 }
 

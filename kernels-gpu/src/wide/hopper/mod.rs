@@ -41,13 +41,25 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _: u64) {
     arch::allow_next_grid();
     // A multiprocessor has 512 registers for each thread of a warpgroup.
     if warp < 4 {
-        if has_two_groups { arch::release_registers::<72>() } else { arch::release_registers::<104>() }
+        if has_two_groups {
+            arch::release_registers::<72>()
+        } else {
+            arch::release_registers::<104>()
+        }
         load::run::<C>(params, warp);
     } else if warp < 8 {
-        if has_two_groups { arch::release_registers::<88>() } else { arch::claim_registers::<200>() }
+        if has_two_groups {
+            arch::release_registers::<88>()
+        } else {
+            arch::claim_registers::<200>()
+        }
         scores::run::<C>(params, warp % 4);
     } else {
-        if has_two_groups { arch::claim_registers::<176>() } else { arch::claim_registers::<200>() }
+        if has_two_groups {
+            arch::claim_registers::<176>()
+        } else {
+            arch::claim_registers::<200>()
+        }
         values::run::<C>(params, warp / 4 - 2, warp % 4);
     }
 }

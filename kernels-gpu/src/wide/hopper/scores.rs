@@ -17,7 +17,8 @@ pub unsafe fn run<C: Config>(params: &Params, warp: u32) {
     let mut parts = [0, 1].map(|part| Consumer::new(Layout::<C>::part(part)));
     while jobs.has_job(0) {
         let (job, rows) = (jobs.job(), SharedRows { address: jobs.tile_address(), first: 16 * warp });
-        let threads = Threads { count: Warpgroup::THREADS, index: arch::opaque(arch::thread_idx()) % Warpgroup::THREADS };
+        let threads =
+            Threads { count: Warpgroup::THREADS, index: arch::opaque(arch::thread_idx()) % Warpgroup::THREADS };
         arch::barrier_sync(SCORES_BARRIER, Warpgroup::THREADS);
         Layout::<C>::queries().start_loading(threads, params, &job.tile);
         arch::cp_async_commit();
@@ -54,7 +55,8 @@ unsafe fn dot_products<C: Config>(parts: &mut [Consumer; 2]) -> Accumulator<C::K
     let (main, extra) = (q.main.opaque().part::<N<64>>(0), q.extra.opaque().part::<N<64>>(0));
     if !C::SHAPE.is_mla {
         let keys = Whole::<C>::at(parts[0].wait());
-        let scores = InFlight::start(Accumulator::zero(), |scores| scores.set_transposed_product(main, keys)).wait::<0>();
+        let scores =
+            InFlight::start(Accumulator::zero(), |scores| scores.set_transposed_product(main, keys)).wait::<0>();
         parts[0].release_by_lane();
         return scores;
     }

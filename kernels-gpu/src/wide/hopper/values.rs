@@ -3,7 +3,9 @@
 use super::layout::{Half, Layout, Message, SCORES_BARRIER, load_partials};
 use crate::arch;
 use crate::schedule::queue::Receiver;
-use crate::tile::{Accumulator, Consumer, Element, Extent, InFlight, InHalves, N, Product, Storage, Warpgroup, any, lane};
+use crate::tile::{
+    Accumulator, Consumer, Element, Extent, InFlight, InHalves, N, Product, Storage, Warpgroup, any, lane,
+};
 use crate::wide::output::{self, Ending};
 use crate::wide::{Config, LONG, Params};
 use crate::work::{SharedRows, WorkTile};
@@ -81,9 +83,16 @@ unsafe fn add_block<C: Config>(
 /// A P of 0 does not cancel a NaN or an infinity. So if a block that hides keys has such values, this makes the
 /// outputs that see them NaN, and replaces them by 0.
 #[inline]
-unsafe fn take_out_non_finite<C: Config>(values: &mut Values<C>, message: &Message<C>, v: Half<C>, [barrier, zero]: [u32; 2]) {
+unsafe fn take_out_non_finite<C: Config>(
+    values: &mut Values<C>,
+    message: &Message<C>,
+    v: Half<C>,
+    [barrier, zero]: [u32; 2],
+) {
     let mut found = 0;
-    for_each_chunk::<C>(v, zero, |_, words| found |= words.map(C::Element::non_finite_halves).into_iter().fold(0, |a, b| a | b));
+    for_each_chunk::<C>(v, zero, |_, words| {
+        found |= words.map(C::Element::non_finite_halves).into_iter().fold(0, |a, b| a | b)
+    });
     if !any(arch::barrier_any(barrier, Warpgroup::THREADS, found != 0)) {
         return;
     }

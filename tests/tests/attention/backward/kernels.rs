@@ -46,6 +46,6 @@ pub fn fit(device: &Device) -> Result<()> {
         let fits = kernel.shared_bytes <= device.limits().shared_bytes_per_block;
         ensure!(fits, "{} takes {} bytes of shared memory", kernel.name, kernel.shared_bytes);
     }
-    let cases = [128, 256].map(|head_dim| Case { head_dim, dropout: Some(0.2), ..Case::new(20, 30) });
+    let cases = [128, 256, 512].map(|head_dim| Case { head_dim, dropout: Some(0.2), ..Case::new(20, 30) });
     check_all(device, Config { arch: Arch::Sm80, softmax: Softmax::Auto }, &cases)
 }

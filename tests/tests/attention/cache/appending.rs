@@ -67,6 +67,9 @@ fn rotary() -> Vec<Cached> {
         let unmasked = Case { causal: false, ..kind };
         cases.extend([
             dense(kind, 3, 5, 64),
+            dense(Case { head_dim: 96, ..kind }, 1, 1, 24),
+            dense(Case { head_dim: 80, ..kind }, 2, 2, 20),
+            dense(kind, 1, 1, 2),
             Cached { store: Store::INDEXED_AND_PADDED, ..dense(unmasked, 5, 3, 16) },
             dense(Case { window: (Some(9), None), head_dim: 72, ..unmasked }, 3, 0, 48),
             Cached {

@@ -6,7 +6,7 @@ use super::{
     case::{Cached, Store, heads},
     lists::{LENGTHS, OFFSETS, PADS, ROWS, TABLE},
 };
-use crate::check::each;
+use crate::{case::Case, check::each};
 use anyhow::{Context, Result, ensure};
 use ferroflash::{Attention, Cache, DType, Device, Options, Tensor, half::bf16};
 use ferroflash_tests::{Config, Suite};
@@ -28,7 +28,12 @@ pub fn add(suite: &mut Suite, config: Config) {
     let rows = Cached { store: Store::INDEXED_AND_PADDED, ..paged };
     let lengths: [Flaw; 3] = [(LENGTHS, WILD), (LENGTHS, &[160, 150, 161]), (LENGTHS, &[-1, i32::MAX, i32::MAX - 1])];
     let one_page = |queries| Cached::dense(heads(1, 1), queries, &[16]);
+    let wide = Cached { kind: Case { head_dim: 264, ..paged.kind }, ..paged };
+    let many_rows = Cached { least: [160, 0], ..Cached::dense(heads(16, 1), 4, &[140, 30, 9]) };
+    let gathered = Cached { store: Store::Pages(5), ..paged };
     let tables = [
+        ("lengths_and_pages_when_gathered", vec![wide, many_rows, gathered], [&lengths[..], &[(TABLE, WILD)]].concat()),
+        ("offsets_when_wide", vec![wide], BAD_OFFSETS.to_vec()),
         ("lengths", vec![paged, rows, paged.split(3)], lengths.to_vec()),
         ("pages", vec![paged], vec![(TABLE, WILD), (TABLE, &[-1])]),
         ("rows_and_pads", vec![rows], vec![(ROWS, WILD), (ROWS, &[4, 0, -4]), (PADS, WILD), (PADS, &[146, 160, 159])]),

@@ -132,10 +132,10 @@ impl<T: Element, KV: Element> Call<T, KV> {
         let [q, k, v, cos, sin] = std::array::from_fn(|index| self.tensors[index].view);
         let [k_cache, v_cache] = self.caches.each_ref().map(|placed| placed.view);
         let (q, out, optional) = (seen(q)?, seen(self.out.view)?, self.extras.views()?);
-        let over = |k, v| Forward::from_inputs(Inputs::new(q, k, v, optional), out);
+        let over = |k, v| case.kind.call_inputs([q, k, v], optional).map(|inputs| Forward::from_inputs(inputs, out));
         let call = match case.append {
-            Some(_) => over(seen(k)?, seen(v)?).append_to(k_cache, v_cache),
-            None => over(k_cache, v_cache),
+            Some(_) => over(seen(k)?, seen(v)?)?.append_to(k_cache, v_cache),
+            None => over(k_cache, v_cache)?,
         };
         let list = |list: usize, _| last_axes(self.placed_lists[list].view, DType::I32, self.lists.shape(list).len());
         let rotary = self.rotary([last_axes(cos, T::DTYPE, 2)?, last_axes(sin, T::DTYPE, 2)?]);

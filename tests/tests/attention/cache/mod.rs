@@ -11,15 +11,28 @@ mod invariance;
 mod launching;
 mod lists;
 mod masks;
+mod mla;
 mod reading;
 mod sweeps;
+mod widening;
+mod writing;
 
 pub use launching::add as add_launching;
 
 use ferroflash_tests::{Config, Suite};
 
 pub fn add(suite: &mut Suite, config: Config) {
-    for add in [reading::add, appending::add, bad_lists::add, invariance::add, masks::add, sweeps::add] {
+    for add in [
+        reading::add,
+        appending::add,
+        bad_lists::add,
+        invariance::add,
+        masks::add,
+        sweeps::add,
+        mla::add,
+        widening::add,
+        writing::add,
+    ] {
         add(suite, config);
     }
 }

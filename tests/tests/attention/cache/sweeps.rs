@@ -60,13 +60,13 @@ pub fn any_case(config: Config, longest: usize, is_e4m3: bool) -> impl Strategy<
         2 => select(&[1, 3, 4, 16, 16, 24, 64, 256]).prop_map(Store::Pages),
         1 => any::<[bool; 2]>().prop_map(|[indexed, padded]| Store::Rows { indexed, padded }),
     ];
-    let append = option::of((0..20usize, option::weighted(0.7, (0..16usize, any::<bool>()))));
+    let append = option::of((0..20usize, option::weighted(0.7, (0..256usize, any::<bool>()))));
     (kind, lengths, spare, store, append, select(&[0, 0, 400, 2100])).prop_map(
         |(kind, lengths, spare, store, append, capacity)| {
             let queries = |own: usize| if spare.is_some() { own } else { lengths[0].0 }.div_ceil(kind.heads);
             let lengths: Vec<_> = lengths.iter().map(|&(rows, keys)| (queries(rows), keys)).collect();
             let rotation = |(size, interleaved): (usize, bool)| Rotation {
-                dim: 16 * (1 + size % (kind.head_dim / 16)),
+                dim: 2 * (1 + size % (kind.head_dim / 2)),
                 interleaved,
             };
             Cached {
@@ -74,7 +74,7 @@ pub fn any_case(config: Config, longest: usize, is_e4m3: bool) -> impl Strategy<
                 store,
                 append: append
                     .map(|(tokens, _)| if spare.is_some() { Append::PerQuery } else { Append::Tokens(tokens) }),
-                rotary: append.and_then(|(_, rotary)| rotary).filter(|_| kind.head_dim >= 16).map(rotation),
+                rotary: append.and_then(|(_, rotary)| rotary).map(rotation),
                 least: [capacity, 0],
                 ..Cached::packed(kind, &lengths)
             }
