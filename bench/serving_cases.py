@@ -101,7 +101,7 @@ class Batch:
         counts = [-(-keys // case.page) for keys in self.keys]
         rows = torch.randperm(sum(counts), dtype=torch.int32, device=device).split(counts)
         self.table = torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
-        turns = 1 if device == "cpu" else max(2, ROTATED_BYTES // case.cache_bytes)
+        turns = 1 if device == "cpu" else min(max(2, ROTATED_BYTES // case.cache_bytes), 128)
         self.caches = [self._cache(sum(counts)) for _ in range(turns)]
         if case.places:
             shape = len(self.keys), self.queries[0], self.keys[0]

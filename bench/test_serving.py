@@ -4,6 +4,8 @@ import unittest
 import warnings
 from dataclasses import replace
 
+import torch
+
 import ferroflash
 from serving import US, microseconds, ours, row
 from serving_cases import CASES, FA3, FLASHMLA, Batch, Case
@@ -22,10 +24,11 @@ class Serving(unittest.TestCase):
         for case in {(case.group, case.is_e4m3, len(case.runs)): case for case in CASES}.values():
             self.assertIsInstance(microseconds(tiny(case), US, "auto", 1, 0), float, case)
 
-    def test_a_result_over_other_keys_gets_no_figure(self) -> None:
+    def test_a_result_over_other_values_gets_no_figure(self) -> None:
         for case in {case.group: case for case in CASES}.values():
             batch = tiny(case)
-            out = ours(batch, "auto")(*(x.bfloat16().roll(1, 1) for x in batch.caches[-1]))
+            out = ours(batch, "auto")(*batch.caches[-1])
+            batch.caches[-1][1].copy_(torch.randn(batch.caches[-1][1].shape))
             self.assertRegex(batch.verdict(out), "^failed: off by")
 
     def test_the_ratio_is_to_the_faster_peer(self) -> None:

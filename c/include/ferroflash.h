@@ -96,7 +96,7 @@ typedef struct ferroflash_forward_args {
   // With `v_cache`, the cache to append to and then attend to. `k` and `v` are then the new tokens.
   struct ferroflash_tensor k_cache;
   struct ferroflash_tensor v_cache;
-  // With `rotary_sin`, (positions, rotated columns / 2): rotates the appended keys and the queries.
+  // With `rotary_sin`, (positions, rotated columns / 2) in f32 or the type of `q`: rotates the appended keys and the queries.
   struct ferroflash_tensor rotary_cos;
   struct ferroflash_tensor rotary_sin;
   // Pairs the columns (2t, 2t + 1), and not (t, t + rotated columns / 2).
@@ -137,6 +137,12 @@ typedef struct ferroflash_forward_args {
   struct ferroflash_tensor bias;
   // In place of `bias`, (heads or 1, 2 r + 1): entry r + d is added for a key that is d after the query's position.
   struct ferroflash_tensor relative_bias;
+  // For MLA, of the shape of `out`: the part of the queries that meets the values. `q` and `k` have the other columns.
+  // Or leave it out, and make `v` a view of the first columns of `k`.
+  struct ferroflash_tensor qv;
+  // i32 (batch, seqlen_q, places): the slots that each query sees, or -1. It makes `k` and `v` (pages, page size,
+  // kv_heads, dim), and takes the place of a cache's lists and of every mask.
+  struct ferroflash_tensor indices;
 } ferroflash_forward_args;
 
 // The arguments of a backward pass. Zero it, then set `size` and what you need.
@@ -182,6 +188,24 @@ typedef struct ferroflash_merge_args {
   // Written: its LSE.
   struct ferroflash_tensor lse;
 } ferroflash_merge_args;
+
+// The arguments of a write to a cache. Zero it, then set `size` and what you need.
+typedef struct ferroflash_write_cache_args {
+  // `sizeof(ferroflash_write_cache_args)`.
+  size_t size;
+  // Needed: i32 or i64 (tokens). Slot s is row s % page size of page s / page size. A token with -1 is skipped.
+  struct ferroflash_tensor slot_mapping;
+  // Needed: f16 or bf16 (tokens, kv_heads, dim).
+  struct ferroflash_tensor k;
+  // Needed, and written: (pages, page size, kv_heads, dim), of the type of `k` or e4m3.
+  struct ferroflash_tensor k_cache;
+  // With `v_cache`, the same for the values. MLA has none.
+  struct ferroflash_tensor v;
+  struct ferroflash_tensor v_cache;
+  // f32 (kv_heads), for an e4m3 cache: the tokens are divided by them. The default is 1.
+  struct ferroflash_tensor k_descale;
+  struct ferroflash_tensor v_descale;
+} ferroflash_write_cache_args;
 
 // The fastest family that the device runs.
 #define FERROFLASH_ARCH_AUTO 0
@@ -375,6 +399,21 @@ ferroflash_status ferroflash_merge(const struct ferroflash_engine *engine,
 
 // The message of this thread's latest failure, or "". It lasts until the thread's next failure, or its end.
 const char *ferroflash_last_error(void);
+
+// Checks a write and loads its kernel.
+//
+// # Safety
+// As `ferroflash_forward_preload`.
+ferroflash_status ferroflash_write_cache_preload(const struct ferroflash_engine *engine,
+                                                 const struct ferroflash_write_cache_args *args);
+
+// Queues writing tokens to their slots, of which no two are the same. It needs no workspace.
+//
+// # Safety
+// As `ferroflash_forward`.
+ferroflash_status ferroflash_write_cache(const struct ferroflash_engine *engine,
+                                         const struct ferroflash_write_cache_args *args,
+                                         void *stream);
 
 #ifdef __cplusplus
 }  // extern "C"

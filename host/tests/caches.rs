@@ -65,12 +65,12 @@ fn bad_appends_and_rotary_tables_are_named() {
         (good.append_to(pool, dense(&[3, 15, 2, 64])), "shape of v_cache is [3, 15, 2, 64]"),
         (good.append_to(repeated, pool), "strides of k_cache"),
         (decode(pool.shape()).cache(cache).rotary(Rotary::halves(table, table)), "rotary embedding is given alone"),
-        (turning(dense(&[100, 12]), table), "shape of rotary_cos is [100, 12]"),
-        (turning(dense(&[100, 40]), table), "up to 32"),
+        (turning(dense(&[100, 0]), table), "shape of rotary_cos is [100, 0]"),
+        (turning(dense(&[100, 40]), table), "1 to 32 pairs"),
         (turning(dense(&[0, 16]), table), "1 or more positions"),
         (turning(table, dense(&[99, 16])), "shape of rotary_sin is [99, 16]"),
         (turning(list(&[100, 16]), table), "type of rotary_cos is i32"),
-        (turning(table, dense(&[100, 24]).narrow(1, 4..20).unwrap()), "address of rotary_sin"),
+        (turning(table, View::contiguous(ADDRESS, DType::F32, &[100, 16]).unwrap()), "type of rotary_sin is f32"),
     ];
     for (call, words) in cases {
         refused(Engine::emulator().plan(&call), words);
@@ -97,7 +97,8 @@ fn short_sequences_decode() {
         (48, auto.splits(2), true),
         (3, auto.softmax(Softmax::Vector), false),
     ] {
-        assert_eq!(kernel(tokens, options).contains("decode"), decodes, "{tokens} tokens with {options:?}");
+        let name = kernel(tokens, options);
+        assert_eq!(name.contains("decode") || name.contains("wide"), decodes, "{tokens} tokens with {options:?}");
     }
 }
 

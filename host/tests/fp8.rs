@@ -61,7 +61,7 @@ fn large_serving_batches_are_planned() {
         let list = |shape: &[usize]| view(DType::I32, shape);
         let cache = Cache::new(list(&[batch])).packed(list(&[batch + 1])).block_table(list(&[batch, capacity / 16]));
         let plan = Engine::emulator().plan(&Forward::new(q, pool, pool, q).cache(cache)).unwrap();
-        assert!(plan.kernel().contains("decode"), "{tokens} tokens");
+        assert!(plan.kernel().contains(if tokens > batch { "gather" } else { "decode" }), "{tokens} tokens");
     }
 }
 

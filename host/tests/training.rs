@@ -55,7 +55,7 @@ fn bad_backward_calls_name_the_argument_and_its_value() {
         (good.dlse(view(DType::F32, &[2, 10, 4]).swap_axes(1, 2).unwrap()), "strides of dlse"),
         (good.dsinks(heads), "dsinks is given alone"),
         (backward(forward(SHAPE).sinks(heads), SHAPE).dsinks(view(DType::F32, &[3])), "shape of dsinks is [3]"),
-        (sized([1, 1, 1, 264]), "head_dim 264"),
+        (sized([1, 1, 1, 520]), "head_dim 520"),
         (sized([2, 1 << 29, 2, 8]), "under 2^31"),
     ];
     for (call, words) in cases {

@@ -117,13 +117,13 @@ fn a_head_dim_without_a_kernel_is_unsupported() {
 #[test]
 fn a_bad_dim_is_named_before_the_strides_that_it_spoils() {
     let cases = [
-        (DType::Bf16, 7, 64, "head_dim is 7; expected a multiple of 8 up to 256"),
-        (DType::Bf16, 64, 100, "value_dim is 100; expected a multiple of 8 up to 256"),
-        (DType::Bf16, 257, 64, "head_dim 257; supported: multiples of 8 up to 256"),
-        (DType::Bf16, 64, 264, "value_dim 264; supported: multiples of 8 up to 256"),
-        (DType::E4m3, 7, 64, "head_dim is 7 in e4m3; expected a multiple of 16 up to 256"),
-        (DType::E4m3, 64, 72, "value_dim is 72 in e4m3; expected a multiple of 16 up to 256"),
-        (DType::E4m3, 272, 64, "head_dim 272 in e4m3; supported: multiples of 16 up to 256"),
+        (DType::Bf16, 7, 64, "head_dim is 7; expected a multiple of 8 up to 512"),
+        (DType::Bf16, 64, 100, "value_dim is 100; expected a multiple of 8 up to 512"),
+        (DType::Bf16, 513, 64, "head_dim 513; supported: multiples of 8 up to 512"),
+        (DType::Bf16, 64, 520, "value_dim 520; supported: multiples of 8 up to 512"),
+        (DType::E4m3, 7, 64, "head_dim is 7 in e4m3; expected a multiple of 16 up to 512"),
+        (DType::E4m3, 64, 72, "value_dim is 72 in e4m3; expected a multiple of 16 up to 512"),
+        (DType::E4m3, 528, 64, "head_dim 528 in e4m3; supported: multiples of 16 up to 512"),
     ];
     let device = Device::emulator();
     let (engine, zeros) = (device.engine(), |dtype, shape: &[usize]| Tensor::zeros(&device, dtype, shape).unwrap());

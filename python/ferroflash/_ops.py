@@ -99,7 +99,7 @@ def is_eager(tensors: Tensors, out: Tensor | None = None) -> bool:
         if type(tensor) not in _PLAIN:
             require_tensors(**{name: tensor})
             is_plain = False
-    return is_plain and not (_compat.is_watched() or tensors["q"].is_meta)
+    return is_plain and not (_compat.is_watched() or next(iter(tensors.values())).is_meta)
 
 
 def needs_gradient(tensors: Tensors) -> bool:

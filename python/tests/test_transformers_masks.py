@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytest.importorskip("transformers")
 
@@ -121,7 +122,8 @@ def test_mask_functions_that_are_no_pattern(device):
         masking_utils.chunked_causal_mask_function(4, numbers[:, 0]),
         both(causal, masking_utils.packed_sequence_mask_function(numbers)),
     ]:
-        expected = attend(device, function, "sdpa")
+        with sdpa_kernel(SDPBackend.MATH):  # cuDNN gives no zeros for a row that sees nothing.
+            expected = attend(device, function, "sdpa")
         torch.testing.assert_close(on_kernels(attend, device, function), expected, atol=0.01, rtol=0.01)
 
 

@@ -24,6 +24,9 @@ CONFIGS = {
     "gemma2": DECODER | {"sliding_window": 4, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
     "gpt_oss": DECODER | {"sliding_window": 4, "num_local_experts": 2, "num_experts_per_tok": 2},
     "qwen2_moe": DECODER | {"mlp_only_layers": [0, 1]},  # It builds a mask with a window of 0, which no layer uses.
+    "gemma4_text": DECODER
+    | {"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 1, "sliding_window": 4}
+    | {"layer_types": ["sliding_attention", "full_attention"], "vocab_size_per_layer_input": 64},
     "gpt2": {},
     "bert": {"intermediate_size": 32},
     "modernbert": {"intermediate_size": 32, "local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
@@ -39,7 +42,8 @@ PADDINGS = {
 
 
 def has_interface(kind):
-    module = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    name = kind.removesuffix("_text")
+    module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
     return hasattr(module, "ALL_ATTENTION_FUNCTIONS")
 
 

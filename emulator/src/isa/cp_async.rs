@@ -48,6 +48,13 @@ pub fn cp_async_commit() {
     with(|block| block.copies[block.thread].commits += 1);
 }
 
+/// `cp.async.mbarrier.arrive.noinc`. The copies land at once.
+pub fn cp_async_arrive(barrier: u32) {
+    cp_async_commit();
+    cp_async_wait(0);
+    super::mbarrier_arrive(barrier, true);
+}
+
 /// `cp.async.wait_group`. What lands counts as an ordinary store by this thread.
 pub fn cp_async_wait(pending: u32) {
     with(|block| {

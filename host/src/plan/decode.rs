@@ -10,13 +10,17 @@ use crate::{DType, Error, Result, Softmax};
 use ferroflash_kernels::decode::{COUNTER_BYTES, Params, ROWS, partial_bytes};
 use ferroflash_kernels::params::{Divisor, Forward, Partition, Schedule, Tensor};
 use ferroflash_kernels::variants::{DECODE_KERNELS, DecodeKernel, Family, Kernel, WideKernel};
-use ferroflash_kernels::wide::combine;
+use ferroflash_kernels::wide::{NOTE_BYTES, combine};
 
 /// Under batch invariance: so many splits at most, of so many keys at least.
 const INVARIANT_SPLITS: usize = 8;
 const INVARIANT_KEYS: usize = 512;
-/// With more rows than this for each KV head, wgmma is faster than `mma.sync`.
+/// With more rows than this for each KV head, wgmma is faster than `mma.sync`. In a large 16-bit batch, which
+/// hides the wide kernel's longer start, half as many are enough.
 const MANY_ROWS: usize = 32;
+
+/// A call is small with at most so many keys for each multiprocessor.
+const FEW_KEYS: usize = 512;
 
 /// A kernel that can decode.
 #[derive(Clone, Copy, Debug)]
@@ -29,7 +33,10 @@ impl Decoder {
     /// For sequences that are expected to have so many `queries`.
     fn choose(problem: &Problem, limits: &Limits, family: Family, queries: usize) -> Result<Self> {
         let Problem { sizes, options, .. } = problem;
-        let has_many_rows = queries << pack_log2(problem, ROWS as usize) > MANY_ROWS && !options.batch_invariant;
+        let is_large =
+            sizes.kv_dtype != DType::E4m3 && 2 * sizes.batch * sizes.kv_heads >= limits.multiprocessors as usize;
+        let rows = queries << pack_log2(problem, ROWS as usize);
+        let has_many_rows = rows > MANY_ROWS >> u32::from(is_large) && !options.batch_invariant;
         let has_wide_kernel = family == Family::Sm90 && !problem.masking().is_custom();
         if problem.is_wide() || has_many_rows && has_wide_kernel && options.softmax == Softmax::Auto {
             return wide::choose(problem, limits, family).map(Self::Wide);
@@ -80,16 +87,17 @@ impl Decoder {
         }
     }
 
-    /// One CTA on each multiprocessor fills the memory's queues, and leaves the fewest splits to merge. A second one
-    /// helps if the first often has other things to do: multiplying more than one fragment, starting many splits, or
-    /// both widening e4m3 and looking up pages.
+    /// One CTA on each multiprocessor leaves the fewest splits to merge. A second one keeps the memory busy while the
+    /// first has other things to do: multiplying more than one fragment, starting many splits or, unless the call is
+    /// small, looking up pages, widening e4m3 or working through narrow heads.
     fn ranges(self, problem: &Problem, limits: &Limits, pairs: u32) -> u32 {
         let (sizes, sparse) = (&problem.sizes, limits.multiprocessors / pairs);
+        let is_small = sizes.batch.saturating_mul(sizes.seqlen_k) <= FEW_KEYS * sparse as usize;
         let is_busy = |kernel: &DecodeKernel| {
             mean_queries(problem) << pack_log2(problem, ROWS as usize) > 16
-                || sizes.batch > 8 * sparse as usize
+                || sizes.batch >= 4 * sparse as usize
                 || kernel.dim > 128
-                || kernel.cached != kernel.format && problem.cache.is_some_and(|cache| cache.table != 0)
+                || !is_small && (schedule::is_paged(problem) || kernel.cached != kernel.format || kernel.dim < 128)
         };
         let leaves_idle = 4 * sparse * pairs < 3 * limits.multiprocessors;
         let wants_one = matches!(self, Self::Narrow(kernel) if !is_busy(kernel) && !leaves_idle);
@@ -143,7 +151,8 @@ impl Decode {
             splits => (splits.unwrap_or(0), 1),
         };
 
-        let partial = u64::from(partial_bytes(sizes.value_dim as u32));
+        // Whole sectors for each.
+        let partial = u64::from(partial_bytes(sizes.value_dim as u32).next_multiple_of(32));
         let grid_of = |heads: u64, tokens: u64| Tensor {
             address: 0,
             head_stride: partial,
@@ -168,7 +177,8 @@ impl Decode {
             )
         };
         let is_split = most_splits > 1 && (splits > 0 || ranges > 1);
-        let counter_bytes = u64::from(ranges * pairs) * COUNTER_BYTES;
+        let for_each_cta = if matches!(kernel, Decoder::Wide(_)) { NOTE_BYTES } else { COUNTER_BYTES };
+        let counter_bytes = (u64::from(ranges * pairs) * for_each_cta).next_multiple_of(32);
         Ok(Self {
             kernel,
             grid: ranges * pairs,
@@ -214,7 +224,7 @@ impl Decode {
         let params = Params {
             forward,
             partition: self.partition,
-            counters: workspace,
+            counters: if self.split_bytes == 0 { 0 } else { workspace },
             partials,
             split_stride: self.split_stride,
             packs_partials: self.packs_partials.into(),
@@ -222,7 +232,7 @@ impl Decode {
         let Decoder::Wide(kernel) = self.kernel else {
             return queue.launch_promptly(self.kernel.entry(), self.grid, &params);
         };
-        let params = wide::params(problem, kernel, params, second_level);
+        let params = wide::params(problem, kernel, params, second_level, queue)?;
         queue.launch_promptly(&kernel.kernel, self.grid, &params)?;
         let index =
             2 * usize::from(kernel.shape.family == Family::Sm90) + usize::from(problem.sizes.dtype == DType::Bf16);

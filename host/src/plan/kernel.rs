@@ -71,7 +71,7 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
 }
 
 /// TMA does not widen e4m3, and is slow with the small boxes that some pages need.
-fn wants_gathering(problem @ Problem { sizes, .. }: &Problem) -> bool {
+pub(super) fn wants_gathering(problem @ Problem { sizes, .. }: &Problem) -> bool {
     sizes.kv_dtype != sizes.dtype || is_paged(problem) && !sizes.kv_extents[1].is_multiple_of(FEWEST_BOX_KEYS)
 }
 
@@ -151,4 +151,13 @@ pub(super) fn max_grid(kernel: &Kernel, limits: &Limits) -> u32 {
 /// The CTAs that a multiprocessor holds, up to as many as the kernel was tuned for.
 pub(super) fn resident_ctas(kernel: &Kernel, limits: &Limits) -> u32 {
     (limits.shared_bytes_per_multiprocessor / (kernel.shared_bytes + RESERVED_BYTES)).clamp(1, kernel.min_blocks)
+}
+
+/// The keys in a TMA box: the most that divide both a block of so many `keys` and a page.
+pub(super) fn box_keys(problem: &Problem, keys: usize) -> u32 {
+    (if is_paged(problem) { common_divisor(keys, problem.sizes.kv_extents[1]) } else { keys }) as u32
+}
+
+fn common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { common_divisor(b, a % b) }
 }

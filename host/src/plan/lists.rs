@@ -57,7 +57,7 @@ impl Lists {
         let [by_batch, by_head] = varies(problem);
         let own = if tiling.is_over_keys { schedule::transposed(problem) } else { *problem };
         let sizes = Sizes { batch: if by_batch { own.sizes.batch } else { 1 }, heads: 1, kv_heads: 1, ..own.sizes };
-        let tokens = tiling.tokens.map_or(sizes.seqlen_q, |tokens| tokens as usize);
+        let tokens = tiling.tokens.map_or(sizes.seqlen_q.max(1), |tokens| tokens as usize);
         let [fewest_queries, most_queries] = tiling.takes;
         let schedule =
             Schedule { fewest_queries, most_queries, ..schedule::cut(&Problem { sizes, ..own }, tokens, 0)? };

@@ -1,7 +1,7 @@
 //! The launch of the main forward kernel, which takes whole tiles of queries.
 
 use super::lists::{self, Lists, Tiling};
-use super::schedule::{self, LARGEST_PACK_LOG2, Sharing, is_paged, is_uneven};
+use super::schedule::{self, LARGEST_PACK_LOG2, Sharing, is_uneven};
 use super::transpose::Transpose;
 use super::{kernel, maps};
 use crate::problem::{Limits, Problem};
@@ -89,7 +89,7 @@ impl Tiles {
         let keys = self.forward.variant.keys;
         let mut params = Forward {
             redone: if self.counts_redone { workspace + 4 } else { 0 },
-            box_keys: if is_paged(problem) { common_divisor(keys, sizes.kv_extents[1]) } else { keys } as u32,
+            box_keys: kernel::box_keys(problem, keys),
             ..params(Schedule { counter: if self.is_dynamic { workspace } else { 0 }, ..self.schedule })
         };
         if self.counter_bytes() > 0 {
@@ -131,8 +131,4 @@ pub(super) fn pack_log2(problem: &Problem, rows: usize) -> u32 {
         return (problem.sizes.heads / problem.sizes.kv_heads).trailing_zeros().min(largest);
     }
     (0..=largest).min_by_key(|&pack_log2| schedule::count_tiles(problem, rows, pack_log2)).unwrap_or(0)
-}
-
-fn common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { common_divisor(b, a % b) }
 }

@@ -1,14 +1,17 @@
 //! Which wide kernel runs a problem, its parameters, and its launch over whole tiles.
 
 use super::lists::{Lists, Tiling};
-use super::{kernel, schedule, tiles};
+use super::{kernel, maps, schedule, tiles};
 use crate::Result;
 use crate::problem::{Limits, Mla, Problem};
 use crate::queue::Queue;
 use ferroflash_kernels::decode;
-use ferroflash_kernels::params::{Divisor, Forward, Partition, Schedule, Tensor};
+use ferroflash_kernels::params::{Divisor, Forward, Partition, Schedule, Tensor, TensorMap};
 use ferroflash_kernels::variants::{Family, WIDE_KERNELS, WideKernel};
 use ferroflash_kernels::wide::{Indices, LONG, Params};
+
+/// With more TMA boxes than this in one part of a block, gathering is faster.
+const MOST_BOXES: usize = 8;
 
 pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Result<&'static WideKernel> {
     let (sizes, is_mla) = (&problem.sizes, problem.mla.is_some());
@@ -28,7 +31,13 @@ pub(super) fn second_level_bytes(problem: &Problem, kernel: &WideKernel, grid: u
 }
 
 /// Those of a launch over splits.
-pub(super) fn params(problem: &Problem, kernel: &WideKernel, mut decode: decode::Params, second_level: u64) -> Params {
+pub(super) fn params(
+    problem: &Problem,
+    kernel: &WideKernel,
+    mut decode: decode::Params,
+    second_level: u64,
+    queue: &mut impl Queue,
+) -> Result<Params> {
     let (sizes, forward) = (&problem.sizes, &mut decode.forward);
     let qv = match problem.mla {
         None => Tensor::default(),
@@ -47,7 +56,23 @@ pub(super) fn params(problem: &Problem, kernel: &WideKernel, mut decode: decode:
         page_size: Divisor::new(page_size.max(1) as u32),
         slots: (pages * page_size) as u32,
     });
-    Params { decode, qv, indices, second_level, takes_whole_tiles: 0, block_keys: kernel.shape.keys as u32 }
+    let block_keys = kernel.shape.keys;
+    let box_keys = kernel::box_keys(problem, block_keys);
+    let columns = if kernel.shape.is_mla { kernel.shape.columns() } else { kernel.shape.dim };
+    let boxes = block_keys / box_keys as usize * columns / 64;
+    let mut maps = [TensorMap::default(); 2];
+    if kernel.shape.family == Family::Sm90
+        && problem.indices.is_none()
+        && !kernel::wants_gathering(problem)
+        && boxes <= MOST_BOXES
+    {
+        forward.box_keys = box_keys;
+        for (map, (tensor, dim)) in maps.iter_mut().zip([(forward.k, forward.head_dim), (forward.v, forward.value_dim)])
+        {
+            *map = queue.tensor_map(&maps::keys(problem, forward, &tensor, dim as usize))?;
+        }
+    }
+    Ok(Params { maps, decode, qv, indices, second_level, takes_whole_tiles: 0, block_keys: block_keys as u32 })
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +126,7 @@ impl WideTiles {
             split_stride: 0,
             packs_partials: 0,
         };
-        let params = Params { takes_whole_tiles: 1, ..params(problem, self.kernel, unsplit, workspace) };
+        let params = Params { takes_whole_tiles: 1, ..params(problem, self.kernel, unsplit, workspace, queue)? };
         queue.launch_promptly(&self.kernel.kernel, self.grid, &params)
     }
 }

@@ -84,6 +84,14 @@ instructions! {
     /// The group is waited for before the thread ends.
     pub unsafe fn cp_async_commit() { asm!("cp.async.commit_group;") }
 
+    /// Arrives at a `barrier` once this thread's `cp.async` copies have landed, without waiting for them.
+    ///
+    /// # Safety
+    /// The barrier counts this thread. A wgmma reads the bytes only after [`fence_async_proxy`](super::fence_async_proxy).
+    pub unsafe fn cp_async_arrive(barrier: u32) {
+        asm!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(reg32) barrier)
+    }
+
     /// Waits until at most `PENDING` of this thread's groups are under way.
     ///
     /// # Safety

@@ -85,7 +85,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     let Forward { schedule, window, custom, .. } = &params.forward;
     let mask = (window, C::IS_CUSTOM.then_some(&custom.lists));
     let mut splits =
-        Splits::new(schedule, mask, &params.partition, [arch::block_idx(), C::Keys::N as u32, MOST_SPLITS]);
+        Splits::new(schedule, mask, &params.partition, [arch::block_idx(), C::Keys::N as u32, MOST_SPLITS, 0]);
     while let Some(split) = splits.next() {
         work_on::<C>(params, &split);
         arch::sync_threads();

@@ -82,6 +82,17 @@ impl Partial {
         Self::from_bits(arch::load_fresh_x4(partial + 4 * column as u64, true), max, sum)
     }
 
+    /// As [`Self::load`] if it `exists`, and otherwise an empty one.
+    ///
+    /// # Safety
+    /// As [`Self::load`], if it exists.
+    #[inline]
+    pub unsafe fn load_if(exists: bool, partial: u64, column: u32, value_dim: u32) -> Self {
+        let [max, sum, ..] = arch::load_fresh_x4(partial + 4 * value_dim as u64, exists);
+        let max = select_unpredictable(exists, max, f32::MIN.to_bits());
+        Self::from_bits(arch::load_fresh_x4(partial + 4 * column as u64, exists), max, sum)
+    }
+
     /// # Safety
     /// The partial result is aligned to 16 bytes and writable.
     #[inline]

@@ -1,4 +1,4 @@
-//! The textbook online softmax, for decoding and the fallback, where its speed does not matter. It subtracts each row's
+//! The textbook online softmax, for the kernels whose limit is not the softmax. It subtracts each row's
 //! running maximum before it scales, which is exact for logits of any size.
 
 use super::RowResult;
@@ -6,6 +6,7 @@ use crate::arch::{self, Format};
 use crate::score::ScoreMod;
 use crate::tile::{Accumulator, Element, Extent, Operand, across_row};
 use core::f32::consts::{LN_2, LOG2_E};
+use core::hint::select_unpredictable;
 
 /// One row's largest score, and the sum of its P, over some keys.
 #[derive(Clone, Copy)]
@@ -62,11 +63,29 @@ impl OnlineSoftmax {
     #[inline]
     pub unsafe fn update<E: Element, Keys: Extent>(
         &mut self,
+        scores: Accumulator<Keys>,
+        score_mod: &ScoreMod,
+    ) -> (Operand<E, Keys>, [f32; 2]) {
+        self.update_within(0.0, scores, score_mod)
+    }
+
+    /// As [`Self::update`], but a row max stays while no logit is more than `slack` above it. Most factors are then 1.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn update_within<E: Element, Keys: Extent>(
+        &mut self,
+        slack: f32,
         mut scores: Accumulator<Keys>,
         score_mod: &ScoreMod,
     ) -> (Operand<E, Keys>, [f32; 2]) {
         let largest = scores.reduce(arch::max);
-        let factors = [0, 1].map(|row| self.0[row].raise(across_row(largest[row], arch::max), score_mod));
+        let factors = [0, 1].map(|row| {
+            let (largest, max) = (across_row(largest[row], arch::max), self.0[row].max);
+            let stays = slack > 0.0 && (largest - max) * score_mod.scale <= slack;
+            self.0[row].raise(select_unpredictable(stays, max, largest), score_mod)
+        });
         scores.update(|score, row, _| self.0[row].exp(score, score_mod));
         let sums = scores.reduce(|a, b| a + b);
         for row in 0..2 {

@@ -108,7 +108,8 @@ impl Workload<'_> {
 }
 
 impl<'a> Splits<'a> {
-    /// Measures the workload, and finds a `cta`'s range in it. No tile gets many more than `most_splits`.
+    /// Measures the workload, and finds a `cta`'s range in it. No tile gets many more than `most_splits`. Where
+    /// the tiles are alike, a range may have `slack` more blocks so that it ends where they do.
     ///
     /// # Safety
     /// The warp is converged, the schedule's lists are readable, its tiles hold a power of two of tokens, and no
@@ -118,7 +119,7 @@ impl<'a> Splits<'a> {
         schedule: &'a Schedule,
         (window, lists): (&'a Window, Option<&'a BlockLists>),
         partition: &'a Partition,
-        [cta, block_keys, most_splits]: [u32; 3],
+        [cta, block_keys, most_splits, slack]: [u32; 4],
     ) -> Self {
         let range = partition.pairs.divide(cta);
         let pair = cta - range * partition.pairs.value;
@@ -137,7 +138,11 @@ impl<'a> Splits<'a> {
         let end = running_sum(length);
         let total = arch::shuffle(end, 31) % Partition::MAX_WORKLOAD;
         let even_range = partition.ranges.divide(total + partition.ranges.value - 1);
-        let range_length = even_range.max((arch::redux_max(longest as i32) as u32).div_ceil(most_splits)).max(1);
+        let longest = arch::redux_max(longest as i32) as u32;
+        let mut range_length = even_range.max(longest.div_ceil(most_splits)).max(1);
+        if slack > 0 && longest > 0 {
+            range_length = aligned(range_length, [total, longest], slack);
+        }
 
         let start = range.saturating_mul(range_length).min(total);
         let todo = start..(start + range_length).min(total);
@@ -208,6 +213,15 @@ impl<'a> Splits<'a> {
         }
         false
     }
+}
+
+/// The next length of a range that is a multiple or a divisor of a `tile`'s, if that is near and fits the `total`.
+#[inline]
+fn aligned(range: u32, [total, tile]: [u32; 2], slack: u32) -> u32 {
+    let length =
+        if range >= tile { divide(range + tile - 1, tile).0 * tile } else { divide(tile, divide(tile, range).0).0 };
+    let fits = (divide(total, tile).1 == 0) & (length >= range) & (length <= range + slack + range / 32);
+    if fits { length } else { range }
 }
 
 /// The sum of `value` over this lane and those before it, up to [`Partition::MAX_WORKLOAD`].

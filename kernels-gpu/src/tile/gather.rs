@@ -7,7 +7,7 @@ use super::{E4m3, Element, Extent, Shared, lane};
 use crate::arch;
 use crate::kernel::Family;
 
-/// The chunks that a lane widens at a time.
+/// The most chunks that a lane widens at a time.
 const CHUNKS_AT_ONCE: usize = 4;
 
 /// Where up to 128 rows are: each lane knows one of every 32. An address of 0 stands for a row of zeros.
@@ -18,13 +18,13 @@ pub struct RowAddresses {
 }
 
 impl RowAddresses {
-    /// Calls `address(row)` for this lane's rows among `R`. Given a `lane` that the compilers cannot see through,
+    /// Calls `address(i, row)` for this lane's `i`th row among `R`. Given a `lane` that the compilers cannot see through,
     /// the copies' addresses hold no registers outside them.
     #[inline(always)]
-    pub fn new<R: Extent>(lane: u32, address: impl Fn(u32) -> u64) -> Self {
+    pub fn new<R: Extent>(lane: u32, address: impl Fn(usize, u32) -> u64) -> Self {
         let mut addresses = [0; 4];
         for i in 0..R::N.div_ceil(32) {
-            addresses[i] = address((32 * i as u32 + lane) % R::N as u32);
+            addresses[i] = address(i, (32 * i as u32 + lane) % R::N as u32);
         }
         Self { addresses, lane }
     }
@@ -54,21 +54,23 @@ impl<E: Element, R: Extent, C: Extent> Shared<E, R, C> {
     /// The same lanes call it, once they have waited for their copies.
     #[inline]
     pub unsafe fn widen(self, family: Family, zero: u32) {
-        // A lane's chunks lie 8 rows apart, through all the panels.
-        let (first, apart) = (self.chunk(0, lane() / 4, 2 * (lane() % 4)), self.row(0, 8) - self.row(0, 0));
-        let (count, mut done) = (Self::BYTES / apart, zero);
-        while done < count {
-            let address = |i: usize| first + (done + i as u32) * apart;
+        // A lane's chunks lie 8 rows apart.
+        let (first, per_panel) = (self.chunk(0, lane() / 4, 2 * (lane() % 4)), R::N as u32 / 8);
+        // The kernels with the widest tiles leave their loading warps the fewest registers.
+        let at_once = (if C::N == 128 { CHUNKS_AT_ONCE } else { 2 }).min(per_panel as usize);
+        let mut done = zero;
+        while done < Self::PANELS * per_panel {
+            let offset = |i: usize| self.row(done / per_panel, 8 * (done % per_panel + i as u32)) - self.row(0, 0);
             let mut chunks = [[0; 4]; CHUNKS_AT_ONCE];
-            for i in 0..CHUNKS_AT_ONCE.min(count as usize) {
-                chunks[i] = arch::load_shared_x4(address(i));
+            for i in 0..at_once {
+                chunks[i] = arch::load_shared_x4(first + offset(i));
             }
-            for i in 0..CHUNKS_AT_ONCE.min(count as usize) {
+            for i in 0..at_once {
                 let [[a, b], [c, d], [e, f], [g, h]] = chunks[i].map(|word| E4m3::widen::<E>(word, family));
-                arch::store_shared_x4(address(i), [a, b, c, d]);
-                arch::store_shared_x4((first ^ 16) + (done + i as u32) * apart, [e, f, g, h]);
+                arch::store_shared_x4(first + offset(i), [a, b, c, d]);
+                arch::store_shared_x4((first ^ 16) + offset(i), [e, f, g, h]);
             }
-            done += CHUNKS_AT_ONCE as u32;
+            done += at_once as u32;
         }
     }
 

@@ -143,6 +143,15 @@ impl EmptyStage {
     pub unsafe fn publish(self) {
         arch::mbarrier_arrive(self.barrier, true);
     }
+
+    /// Hands the stage over once this thread's `cp.async` copies have landed.
+    ///
+    /// # Safety
+    /// As [`Self::publish`] and [`arch::cp_async_arrive`].
+    #[inline]
+    pub unsafe fn publish_copies(self) {
+        arch::cp_async_arrive(self.barrier);
+    }
 }
 
 /// A producer's own barrier, for copies that it must see before its consumers do.

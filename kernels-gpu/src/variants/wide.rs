@@ -34,6 +34,7 @@ macro_rules! wide_kernels {
                 type Dim = N<{ SHAPE.dim }>;
                 type Columns = N<{ SHAPE.columns() }>;
                 type Keys = N<{ SHAPE.keys }>;
+                type HalfKeys = N<{ SHAPE.keys / 2 }>;
                 type Rows = N<{ SHAPE.rows() }>;
             }
 

@@ -2,7 +2,7 @@
 //! half of their output. All warps load the next block while they work on the current one.
 
 use super::jobs::{self, Job};
-use super::keys::{from_column, rows_of, start_of};
+use super::keys::{Lookup, from_column, start_of};
 use super::scorer::Scorer;
 use super::{Config, Extra, LONG, Params, Queries, output};
 use crate::arch;
@@ -39,13 +39,26 @@ impl<C: Config> Stage<C> {
         let warp = warp + uniform(WorkTile::opaque_zero(rows.address));
         let (forward, stage, first) = (params.forward(), Self::of(place), warp * Quarter::N as u32);
         let (start, widens) = (start_of::<C>(params, place), forward.fp8.widens != 0);
+        let lookup = Lookup::of::<C::Keys>(params, rows, start);
         let (v, columns) = from_column(params, forward.cached(1), first);
-        stage.v.columns::<Quarter>(first).start_gathering(&rows_of::<C>(params, rows, &v, start), columns, widens);
+        stage.v.columns::<Quarter>(first).start_gathering(
+            &lookup.rows::<C::Keys>(params, rows, &v, start),
+            columns,
+            widens,
+        );
         let (k, columns) = from_column(params, forward.cached(0), first);
         if !C::SHAPE.is_mla {
-            stage.k.columns::<Quarter>(first).start_gathering(&rows_of::<C>(params, rows, &k, start), columns, widens);
+            stage.k.columns::<Quarter>(first).start_gathering(
+                &lookup.rows::<C::Keys>(params, rows, &k, start),
+                columns,
+                widens,
+            );
         } else if warp == 0 {
-            stage.k.columns::<Extra>(0).start_gathering(&rows_of::<C>(params, rows, &k, start), columns, widens);
+            stage.k.columns::<Extra>(0).start_gathering(
+                &lookup.rows::<C::Keys>(params, rows, &k, start),
+                columns,
+                widens,
+            );
         }
     }
 

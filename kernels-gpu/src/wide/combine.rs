@@ -1,16 +1,16 @@
 //! Merges the partial results that a wide kernel has stored for its splits.
 //!
-//! Each of that kernel's CTAs has [`SLICES`] here, which find the same splits. For each of those they merge an equal
+//! Each of that kernel's CTAs has [`SLICES`] here, which read its [notes](super::notes) or else find the same splits. For each of those they merge an equal
 //! share of the tile's output over all its splits, in their order.
 
-use super::Params;
 use super::jobs::{Partials, splits};
+use super::{Params, notes};
 use crate::arch;
 use crate::decode::Partial;
 use crate::divisor::divide;
 use crate::kernel::{Family, Kernel, Purpose};
 use crate::split::Split;
-use crate::tile::{Bf16, E4m3, Element, F16, uniform};
+use crate::tile::{Bf16, E4m3, Element, F16, lane, uniform, warp};
 
 pub const SLICES: u32 = 4;
 const THREADS: u32 = 256;
@@ -42,13 +42,20 @@ combine_kernels! {
 /// It follows the kernel that has the same parameters, and may overlap that only if it `STARTS_EARLY`.
 #[inline]
 unsafe fn kernel<E: Element, const STARTS_EARLY: bool>(params: &Params, _: u64) {
-    // That kernel lets this one start only after its own wait, so the lists are complete.
-    let has_lists = params.forward().custom.lists.exist();
-    let mut splits = splits(params, arch::block_idx() / SLICES, params.block_keys.max(1), has_lists);
     if STARTS_EARLY {
         arch::wait_for_previous_grid();
         arch::allow_next_grid();
     }
+    let cta = arch::block_idx() / SLICES;
+    if notes::exist(params) {
+        let mut note = params.forward().zero;
+        while note < notes::PER_CTA {
+            notes::visit(params, cta, note, |split| merge_share::<E>(params, split));
+            note += 1;
+        }
+        return;
+    }
+    let mut splits = splits(params, cta, params.block_keys.max(1), params.forward().custom.lists.exist());
     while let Some(split) = splits.next() {
         if uniform(split.count) > 1 {
             merge_share::<E>(params, &split);
@@ -59,29 +66,38 @@ unsafe fn kernel<E: Element, const STARTS_EARLY: bool>(params: &Params, _: u64) 
 #[inline]
 unsafe fn merge_share<E: Element>(params: &Params, split @ Split { tile, .. }: &Split) {
     let (forward, count, score_mod) = (params.forward(), uniform(split.count), &params.score_mod(tile, true));
-    // So many lanes share four columns of a row, each with some of the splits.
-    let lanes_log2 = (32 - ((count - 1) / BATCH).leading_zeros()).min(5);
+    // So many lanes share four columns of a row, each with some of the splits. Neighbouring lanes take neighbouring columns.
+    let lanes_log2 = (32 - ((count - 1) / BATCH).leading_zeros()).min(3);
     let (lanes, per_row) = (1 << lanes_log2, forward.value_dim / 4);
     let heads = tile.heads.min(1 << tile.pack_log2);
     let all = (tile.sequence.queries - tile.token).min(forward.schedule.tile_tokens) * heads * per_row;
     let share = divide(all + count * SLICES - 1, count * SLICES).0;
     let start = (split.index * SLICES + arch::block_idx() % SLICES) * share;
-    let (mut first, end, lane) = (uniform(start), uniform(all.min(start + share)), arch::thread_idx() & (lanes - 1));
+    let (width_log2, end) = (5 - lanes_log2, uniform(all.min(start + share)));
+    let (mut first, lane, place) =
+        (uniform(start + (warp() << width_log2)), lane() >> width_log2, lane() & ((1 << width_log2) - 1));
     while first < end {
-        let own = first + (arch::thread_idx() >> lanes_log2);
+        let own = first + place;
         let (row, quad) = divide(own.min(end - 1), per_row);
         let (token, head) = divide(row, heads);
         let query = tile.query(token << tile.pack_log2 | head);
         let address = Partials::of(params, split, 0).of_query(params, tile, query);
         let load = |turn: u32| {
             let index = turn << lanes_log2 | lane;
-            let from = address + index.min(count - 1) as u64 * params.decode.split_stride;
-            let partial = Partial::load(from, 4 * quad, forward.value_dim);
-            if index < count { partial } else { Partial::EMPTY }
+            Partial::load_if(
+                index < count,
+                address + index as u64 * params.decode.split_stride,
+                4 * quad,
+                forward.value_dim,
+            )
         };
-        let mut merged = Partial::merge::<{ BATCH as usize }>((count + lanes - 1) >> lanes_log2, score_mod, load);
-        let mut bit = 1;
-        while bit < lanes {
+        let mut merged = Partial::merge::<{ BATCH as usize }>(
+            ((count + lanes - 1) >> lanes_log2).next_multiple_of(BATCH),
+            score_mod,
+            load,
+        );
+        let mut bit = 1 << width_log2;
+        while bit < 32 {
             (merged, bit) = (merged.merge_lanes(bit, score_mod), 2 * bit);
         }
         if (own < end) & (lane == 0) {

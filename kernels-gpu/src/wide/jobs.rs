@@ -1,6 +1,6 @@
 //! What a CTA works on: whole tiles, or splits.
 
-use super::{Config, Params};
+use super::{Config, Params, notes};
 use crate::arch;
 use crate::decode::first_partial;
 use crate::mask::KeyBlocks;
@@ -12,6 +12,8 @@ use crate::work::{Query, WorkTile};
 
 /// A tile's splits are merged by as many CTAs as computed them, so it can have many.
 const MOST_SPLITS: u32 = 256;
+/// A further split, with its queries and its partial results, takes at least as long as so many blocks.
+const SLACK: u32 = 1;
 
 /// Some blocks of a tile's keys, which are visited from the lowest up.
 pub struct Job {
@@ -55,7 +57,7 @@ pub unsafe fn splits(params: &Params, cta: u32, keys: u32, has_lists: bool) -> S
         schedule,
         (window, has_lists.then_some(&custom.lists)),
         &params.decode.partition,
-        [cta, keys, MOST_SPLITS],
+        [cta, keys, MOST_SPLITS, SLACK],
     )
 }
 
@@ -66,6 +68,7 @@ pub unsafe fn splits(params: &Params, cta: u32, keys: u32, has_lists: bool) -> S
 #[inline(always)]
 pub unsafe fn for_each<C: Config>(params: &Params, mut work: impl FnMut(Job)) {
     let (mut splits, mut round) = (splits(params, arch::block_idx(), C::Keys::N as u32, C::SHAPE.is_general), 0);
+    notes::clear(params);
     loop {
         let mut split = Split::default();
         let exists = match params.takes_whole_tiles {
@@ -74,6 +77,9 @@ pub unsafe fn for_each<C: Config>(params: &Params, mut work: impl FnMut(Job)) {
         };
         if !exists {
             return;
+        }
+        if split.count > 1 {
+            notes::store(params, &split);
         }
         let partials = if split.count > 1 { Partials::of(params, &split, split.index) } else { Partials(0) };
         let blocks = KeyBlocks::from_words([uniform(split.blocks.start), uniform(split.blocks.end)]);

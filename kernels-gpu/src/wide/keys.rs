@@ -29,8 +29,12 @@ impl Indices {
     /// A list's entry, or `u32::MAX` past its end.
     #[inline]
     unsafe fn entry(&self, tile: &WorkTile, place: u32) -> u32 {
-        let address = self.lists.row(tile.sequence.batch, tile.token, 0) + 4 * place as u64;
-        arch::load_global_or(address, place < tile.sequence.keys, u32::MAX)
+        arch::load_global_or(self.place(tile, place), place < tile.sequence.keys, u32::MAX)
+    }
+
+    #[inline]
+    fn place(&self, tile: &WorkTile, place: u32) -> u64 {
+        self.lists.row(tile.sequence.batch, tile.token, 0) + 4 * place as u64
     }
 }
 
@@ -83,25 +87,58 @@ pub unsafe fn start_of<C: Config>(params: &Params, place: u32) -> u32 {
     C::Keys::N as u32 * if C::SHAPE.is_general { params.forward().custom.lists.block(place) } else { place }
 }
 
-/// The rows of a `tensor` that hold the block of keys from `start`.
+/// What the block table or the [`Indices`] say of this lane's rows among up to 64 keys.
 ///
-/// # Safety
-/// The tile of the `rows` is still in shared memory, and `params` describes the tensors that it is in.
-#[inline(always)]
-pub unsafe fn rows_of<C: Config>(params: &Params, rows: SharedRows, tensor: &Tensor, start: u32) -> RowAddresses {
-    let (tile, lane) = (&rows.load().tile, rows.opaque_lane());
-    let Indices { page_size, slots, .. } = &params.indices;
-    if !params.indices.exist() {
-        let cache = &params.forward().schedule.cache;
-        return RowAddresses::new::<C::Keys>(lane, |row| tile.key_address_or_zero(cache, tensor, start + row));
+/// A load queues behind the copies that are under way, so it pays to look a block up before the one before is copied.
+#[derive(Clone, Copy, Default)]
+pub struct Lookup([u32; 2]);
+
+impl Lookup {
+    /// That of `R` keys from `start`. It does not wait for the loads.
+    ///
+    /// # Safety
+    /// The tile of the `rows` is still in shared memory, and `params` describes the tensors that it is in.
+    #[inline(always)]
+    pub unsafe fn of<R: Extent>(params: &Params, rows: SharedRows, start: u32) -> Self {
+        let (tile, cache, mut words) = (&rows.load().tile, &params.forward().schedule.cache, [0; 2]);
+        for i in 0..R::N.div_ceil(32) {
+            let key = start + (32 * i as u32 + rows.opaque_lane()) % R::N as u32;
+            let (address, exists) = match params.indices.exist() {
+                true => (params.indices.place(tile, key), key < tile.sequence.keys),
+                false => (cache.page_entry(&tile.sequence, key), cache.is_paged()),
+            };
+            words[i] = arch::load_global_or(address, exists, u32::MAX);
+        }
+        Self(words)
     }
-    RowAddresses::new::<C::Keys>(lane, |row| {
-        let entry = params.indices.entry(tile, start + row);
-        let own = entry.min(*slots);
-        let page = page_size.divide(own);
-        let address = Slot { page, row: own - page * page_size.value }.address(tensor, tile.kv_head);
-        select_unpredictable(entry < *slots, address, 0)
-    })
+
+    /// Those keys' rows in a `tensor`.
+    ///
+    /// # Safety
+    /// As [`Self::of`].
+    #[inline(always)]
+    pub unsafe fn rows<R: Extent>(
+        self,
+        params: &Params,
+        rows: SharedRows,
+        tensor: &Tensor,
+        start: u32,
+    ) -> RowAddresses {
+        let (WorkTile { sequence, kv_head, .. }, cache) = (&rows.load().tile, &params.forward().schedule.cache);
+        let Indices { page_size, slots, .. } = &params.indices;
+        RowAddresses::new::<R>(rows.opaque_lane(), |i, row| {
+            let (word, key) = (self.0[i], start + row);
+            let (slot, exists) = if params.indices.exist() {
+                let page = page_size.divide(word.min(*slots));
+                (Slot { page, row: word.min(*slots) - page * page_size.value }, word < *slots)
+            } else if cache.is_paged() {
+                (cache.slot_in(word, sequence, key), key < sequence.keys)
+            } else {
+                (Slot { page: sequence.cache_row, row: sequence.first_key + key }, key < sequence.keys)
+            };
+            select_unpredictable(exists, slot.address(tensor, *kv_head), 0)
+        })
+    }
 }
 
 /// The columns of a key's or a value's `tensor` from the `first` on.

@@ -11,14 +11,16 @@ pub mod combine;
 pub mod hopper;
 mod jobs;
 mod keys;
+mod notes;
 mod output;
 mod scorer;
 
 pub use keys::Indices;
+pub use notes::NOTE_BYTES;
 
 use crate::decode;
 use crate::kernel::Family;
-use crate::params::{Forward, ScoreMod, Tensor};
+use crate::params::{Forward, ScoreMod, Tensor, TensorMap};
 use crate::tile::{E4m3, Element, Extent, N, Shared, Threads};
 use crate::work::WorkTile;
 
@@ -30,7 +32,9 @@ type Extra = N<EXTRA_DIM>;
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
-    /// Without counters.
+    /// Those of the keys and of the values, if the forward pass has `box_keys`.
+    pub maps: [TensorMap; 2],
+    /// In place of counters it has [`NOTE_BYTES`] for each CTA, or 0 if nothing is split.
     pub decode: decode::Params,
     /// Only MLA's kernels read it.
     pub qv: Tensor,
@@ -89,6 +93,7 @@ pub(crate) trait Config {
     type Dim: Extent;
     type Columns: Extent;
     type Keys: Extent;
+    type HalfKeys: Extent;
     type Rows: Extent;
 }
 
@@ -106,6 +111,12 @@ impl Params {
     unsafe fn score_mod(&self, tile: &WorkTile, may_have_bias: bool) -> ScoreMod {
         let (forward, score_mod) = (self.forward(), self.forward().score_mod_of::<E4m3>(tile));
         if may_have_bias && forward.bias.exists() { score_mod.unfused() } else { score_mod }
+    }
+
+    /// On Hopper: whether all blocks are gathered. The fence before a wgmma is then left to the warps that read them.
+    #[inline]
+    fn gathers_all(&self) -> bool {
+        self.forward().box_keys == 0
     }
 
     /// Whether a row can be fully masked although the window leaves it keys. Only its sum of 0 then tells.

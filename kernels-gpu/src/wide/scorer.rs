@@ -15,6 +15,9 @@ use core::marker::PhantomData;
 
 pub type P<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
 
+/// How far a logit may be above its row max. Rescaling 512 columns delays the product with the values.
+const SLACK: f32 = 2.0;
+
 /// What is known of a block before its dot products.
 pub struct Block {
     pub visit: Visit,
@@ -64,7 +67,7 @@ impl<'a, C: Config> Scorer<'a, C> {
         }
         self.mask.apply(&mut scores, block.visit, f32::NEG_INFINITY);
         block.entries.apply(&self.params.indices, &mut scores);
-        let (mut p, factors) = self.softmax.update(scores, &self.score_mod);
+        let (mut p, factors) = self.softmax.update_within(SLACK, scores, &self.score_mod);
         if C::SHAPE.is_general && forward.dropout.is_on() {
             let rows = &rows.load();
             forward.dropout.mask(forward.dropout.source(rows, rows.tile.head), start, false).apply(&mut p);

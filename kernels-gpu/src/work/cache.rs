@@ -109,11 +109,24 @@ impl Cache {
     /// As [`Self::slot`], and the cache is paged.
     #[inline]
     pub(crate) unsafe fn slot_in_page(&self, sequence: &Sequence, key: u32) -> Slot {
-        let index = self.page_size.divide(key.min(sequence.keys.saturating_sub(1)));
-        Slot {
-            page: self.listed_page(sequence.batch, index).min(self.pages - 1),
-            row: key - index * self.page_size.value,
-        }
+        self.slot_in(arch::load_global(self.page_entry(sequence, key)), sequence, key)
+    }
+
+    /// Where the table names a key's page.
+    #[inline]
+    pub(crate) fn page_entry(&self, sequence: &Sequence, key: u32) -> u64 {
+        self.entry(sequence.batch, self.page_index(sequence, key))
+    }
+
+    /// A key's slot, given the `page` that the table names.
+    #[inline]
+    pub(crate) fn slot_in(&self, page: u32, sequence: &Sequence, key: u32) -> Slot {
+        Slot { page: page.min(self.pages - 1), row: key - self.page_index(sequence, key) * self.page_size.value }
+    }
+
+    #[inline]
+    fn page_index(&self, sequence: &Sequence, key: u32) -> u32 {
+        self.page_size.divide(key.min(sequence.keys.saturating_sub(1)))
     }
 
     /// The slot at a position, unless the lists put it outside the cache. Writes must not land in another's slot.
@@ -138,6 +151,11 @@ impl Cache {
 
     #[inline]
     unsafe fn listed_page(&self, batch: u32, index: u32) -> u32 {
-        arch::load_global(self.table + batch as u64 * self.table_stride + 4 * index as u64)
+        arch::load_global(self.entry(batch, index))
+    }
+
+    #[inline]
+    fn entry(&self, batch: u32, index: u32) -> u64 {
+        self.table + batch as u64 * self.table_stride + 4 * index as u64
     }
 }

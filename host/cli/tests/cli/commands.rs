@@ -81,7 +81,7 @@ fn bad_arguments_are_refused_by_name() {
         ("run --seqlen -1", &["--seqlen", "-1"]),
         ("run --heads 0", &["head"]),
         ("run --heads 3 --kv-heads 2", &["heads", "divisor"]),
-        ("run --head-dim 1000", &["1000", "256"]),
+        ("run --head-dim 1000", &["1000", "512"]),
         ("run --scale nan", &["scale", "finite"]),
         ("run --dtype e5m2", &["e5m2", "f16, bf16, e4m3"]),
         ("run --device cuda:x", &["--device", "cuda:N"]),
@@ -101,7 +101,7 @@ fn bad_arguments_are_refused_by_name() {
         ("run --cache-seqlens 9 --cache-leftpad 10", &["--cache-leftpad holds 10"]),
         ("run --cache-seqlens 9 --cache-leftpad --page-size 4", &["--cache-leftpad", "--page-size"]),
         ("run --cache-seqlens 9,9 --cache-batch-idx 0 --append", &["cache_batch_idx", "slot 9 of row 0"]),
-        ("run --cache-seqlens 9 --append --rotary-dim 24", &["--rotary-dim is 24"]),
+        ("run --cache-seqlens 9 --append --rotary-dim 23", &["--rotary-dim is 23"]),
         ("run --cache-seqlens 9 --rotary-dim 16", &["--append"]),
         ("run --cache-seqlens 9 --packed 2,3 --max-seqlen-q 2", &["--max-seqlen-q is 2", "3 queries"]),
         ("run --cache-seqlens 9 --input x", &["--input", "--cache-seqlens"]),
@@ -190,10 +190,10 @@ fn info_lists_the_kernel_that_run_uses() {
 #[test]
 fn a_bad_dim_is_named() {
     for (arguments, message) in [
-        ("run --head-dim 7", "head_dim is 7; expected a multiple of 8 up to 256"),
-        ("run --value-dim 12 --backward", "value_dim is 12; expected a multiple of 8 up to 256"),
-        ("run --head-dim 257 --cache-seqlens 9", "head_dim 257; supported: multiples of 8 up to 256"),
-        ("bench --head-dim 7", "head_dim is 7; expected a multiple of 8 up to 256"),
+        ("run --head-dim 7", "head_dim is 7; expected a multiple of 8 up to 512"),
+        ("run --value-dim 12 --backward", "value_dim is 12; expected a multiple of 8 up to 512"),
+        ("run --head-dim 600 --cache-seqlens 9", "head_dim 600; supported: multiples of 8 up to 512"),
+        ("bench --head-dim 7", "head_dim is 7; expected a multiple of 8 up to 512"),
     ] {
         ferroflash(arguments).expect(2, &[message]);
     }

@@ -59,10 +59,14 @@ impl Folder {
     }
 
     /// Runs a command, and asserts that it leaves no other file behind.
-    pub fn run(&self, options: &str) -> Finished {
-        let finished = ferroflash_in(self.0.path(), &format!("run {options}"));
+    pub fn command(&self, arguments: &str) -> Finished {
+        let finished = ferroflash_in(self.0.path(), arguments);
         assert_eq!(fs::read_dir(&self.0).unwrap().count(), 2);
         finished
+    }
+
+    pub fn run(&self, options: &str) -> Finished {
+        self.command(&format!("run {options}"))
     }
 
     pub fn output(&self) -> Vec<u8> {

@@ -10,6 +10,7 @@ mod layers;
 mod masks;
 mod merge;
 mod release;
+mod serving;
 mod studies;
 
 use serde_json::Value;

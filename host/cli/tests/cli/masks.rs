@@ -15,7 +15,7 @@ fn file(more: impl IntoIterator<Item = Stored>) -> Folder {
     )))
 }
 
-fn stored<T: bytemuck::Pod>(name: &'static str, dtype: Dtype, shape: &'static [usize], values: &[T]) -> Stored {
+pub fn stored<T: bytemuck::Pod>(name: &'static str, dtype: Dtype, shape: &'static [usize], values: &[T]) -> Stored {
     Stored(name, dtype, shape, bytemuck::cast_slice(values).to_vec())
 }
 

@@ -1,9 +1,9 @@
 //! The loading warps. Each function is all that one warp does, and needs that warp converged, the layout
 //! initialised and the maps at `address`.
 
-use super::boxes::Boxes;
 use super::layout::{KeyTile, Layout, QueryTile, TransposedTile, ValueTile};
 use crate::arch;
+use crate::boxes::Boxes;
 use crate::config::Config;
 use crate::forward::{Wide, block_at};
 use crate::kernel::Family;
@@ -68,7 +68,7 @@ pub unsafe fn gathered<C: Config>(params: &Forward, layout: &Layout<C>, warp: u3
             }
             let (job, (tensor, columns)) = (jobs.job(), params.cached(which));
             let start = block_at::<C>(params, block) * C::Keys::N as u32;
-            let address = |row| job.tile.key_address_or_zero(&params.schedule.cache, &tensor, start + row);
+            let address = |_, row| job.tile.key_address_or_zero(&params.schedule.cache, &tensor, start + row);
             let (rows, stage) = (RowAddresses::new::<C::Keys>(arch::opaque(lane()), address), stages.acquire());
             if which == 0 {
                 job.request_next_at(block);

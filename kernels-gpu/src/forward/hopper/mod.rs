@@ -4,7 +4,6 @@
 //! is a consumer of 64 queries. A variant that gathers has one more after those, which loads K and V in its place.
 
 mod bias;
-mod boxes;
 mod consumer;
 mod layout;
 mod load;

@@ -49,8 +49,8 @@ impl<C: Config> Layout<C> {
     pub unsafe fn init() {
         let of_values = C::SHAPE.column_groups() * Warpgroup::THREADS;
         if arch::thread_idx() == 0 {
-            Self::part(0).init(32, Warpgroup::THREADS);
-            Self::part(1).init(32, if C::SHAPE.is_mla { Warpgroup::THREADS } else { of_values });
+            Self::part(0).init(64, Warpgroup::THREADS);
+            Self::part(1).init(64, if C::SHAPE.is_mla { Warpgroup::THREADS } else { of_values });
             Self::messages().init(Warpgroup::THREADS, of_values);
             Self::jobs().init(32, Warpgroup::THREADS + of_values);
         }
@@ -59,6 +59,11 @@ impl<C: Config> Layout<C> {
     #[inline]
     pub fn part(index: u32) -> Pipeline {
         Self::part_from(index, 0)
+    }
+
+    #[inline]
+    pub fn part_bytes(index: u32) -> u32 {
+        if index == 0 { Self::PART_BYTES[0] } else { Self::PART_BYTES[1] }
     }
 
     /// The stages of a warpgroup's columns of the values.

@@ -33,7 +33,7 @@ pub(crate) const fn shared_bytes<C: Config>() -> u32 {
 /// The launch has [`threads`] and [`shared_bytes`]. `params` describes valid tensors and room for the partial results
 /// and the second level, and its schedule was made for this shape.
 #[inline]
-pub(crate) unsafe fn kernel<C: Config>(params: &Params, _: u64) {
+pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
     let (warp, has_two_groups) = (warp(), C::SHAPE.column_groups() > 1);
     Layout::<C>::init();
     arch::sync_threads();
@@ -42,14 +42,14 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _: u64) {
     // A multiprocessor has 512 registers for each thread of a warpgroup.
     if warp < 4 {
         if has_two_groups {
-            arch::release_registers::<72>()
+            arch::release_registers::<80>()
         } else {
             arch::release_registers::<104>()
         }
-        load::run::<C>(params, warp);
+        load::run::<C>(params, address, warp);
     } else if warp < 8 {
         if has_two_groups {
-            arch::release_registers::<88>()
+            arch::release_registers::<80>()
         } else {
             arch::claim_registers::<200>()
         }

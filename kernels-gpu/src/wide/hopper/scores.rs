@@ -1,6 +1,7 @@
 //! The warpgroup of scores: loads a job's queries, and turns each block of keys into its P.
 
 use super::layout::{ExtraColumns, Half, Layout, Message, SCORES_BARRIER, Whole, load_partials};
+use super::load::wait_for_keys;
 use crate::arch;
 use crate::mask::{Mask, Visit};
 use crate::schedule::queue::Receiver;
@@ -29,7 +30,7 @@ pub unsafe fn run<C: Config>(params: &Params, warp: u32) {
 
         for place in job.blocks.last()..job.blocks.first() + 1 {
             let block = scorer.block(place);
-            let (mut p, factors) = scorer.probabilities(dot_products::<C>(&mut parts), &block);
+            let (mut p, factors) = scorer.probabilities(dot_products::<C>(params, &mut parts), &block);
             let hides_keys = scorer.mask.hides_keys::<C::Keys>(block.visit, 0);
             if hides_keys {
                 mark_hidden::<C>(&mut p, &scorer.mask, block.visit);
@@ -50,20 +51,20 @@ pub unsafe fn run<C: Config>(params: &Params, warp: u32) {
 
 /// Those with the next block. In MLA the warpgroups of values release it.
 #[inline]
-unsafe fn dot_products<C: Config>(parts: &mut [Consumer; 2]) -> Accumulator<C::Keys> {
+unsafe fn dot_products<C: Config>(params: &Params, parts: &mut [Consumer; 2]) -> Accumulator<C::Keys> {
     let q = Layout::<C>::queries();
     let (main, extra) = (q.main.opaque().part::<N<64>>(0), q.extra.opaque().part::<N<64>>(0));
     if !C::SHAPE.is_mla {
-        let keys = Whole::<C>::at(parts[0].wait());
+        let keys = Whole::<C>::at(wait_for_keys(params, &parts[0]));
         let scores =
             InFlight::start(Accumulator::zero(), |scores| scores.set_transposed_product(main, keys)).wait::<0>();
         parts[0].release_by_lane();
         return scores;
     }
-    let first = parts[0].wait();
+    let first = wait_for_keys(params, &parts[0]);
     let scores = InFlight::start(Accumulator::zero(), |scores| {
         scores.set_transposed_product(main.columns(0), Half::<C>::at(first));
-        let second = parts[1].wait();
+        let second = wait_for_keys(params, &parts[1]);
         arch::wgmma_fence();
         scores.transposed_product(main.columns(C::Columns::N as u32), Half::<C>::at(second), true);
         scores.transposed_product(extra, ExtraColumns::<C>::at(second + Half::<C>::BYTES), true);

@@ -1,6 +1,7 @@
 //! A warpgroup of values: adds each block's P V to its columns of the output, and stores those.
 
 use super::layout::{Half, Layout, Message, SCORES_BARRIER, load_partials};
+use super::load::wait_for_keys;
 use crate::arch;
 use crate::schedule::queue::Receiver;
 use crate::tile::{
@@ -43,8 +44,9 @@ pub unsafe fn run<C: Config>(params: &Params, group: u32, warp: u32) {
         let (factors, kept) = Message::<C>::at(messages.wait(), arch::thread_idx()).words();
         let rows = SharedRows { address: jobs.tile_address(), first: 16 * warp };
         // The zero keeps what follows from the rows out of the main loop's registers.
-        let rows = SharedRows { first: rows.first + WorkTile::opaque_zero(rows.address), ..rows };
-        let (place, first) = ((&rows.load(), load_partials(rows.address)), group * C::Columns::N as u32);
+        let zero = WorkTile::opaque_zero(rows.address);
+        let rows = SharedRows { first: rows.first + zero, ..rows };
+        let (place, first) = ((&rows.load(), load_partials(rows.address)), group * C::Columns::N as u32 + zero);
         output::store::<C>(params, place, (values, first), Ending { factors, kept });
         messages.release_by_lane();
         jobs.advance();
@@ -59,7 +61,8 @@ unsafe fn add_block<C: Config>(
     [messages, stages]: [&mut Consumer; 2],
     group: u32,
 ) -> Values<C> {
-    let (stage, v) = (messages.wait(), Half::<C>::at(stages.wait()));
+    let (stage, v) =
+        (messages.wait(), Half::<C>::at(if C::SHAPE.is_mla { stages.wait() } else { wait_for_keys(params, stages) }));
     let message = Message::<C>::at(stage, arch::thread_idx());
     let (factors, _) = message.words();
     if arch::vote_any((factors[0] != 1.0) | (factors[1] != 1.0)) {

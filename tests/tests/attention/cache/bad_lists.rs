@@ -58,7 +58,8 @@ fn offsets_claim_too_many_keys(device: &Device, config: Config) -> Result<()> {
     let offsets = list((0..=batch).map(|index| (index % 2 * batch) as i32).collect())?;
     let cache = Cache::new(&lengths).packed(&offsets).block_table(table.view().strided(0, &[batch, pages], &[0, 1])?);
     let call = Attention::new(&q, &pool, &pool).cache(cache).options(Options::new().arch(config.arch));
-    ensure!(device.plan(&call)?.kernel().contains("decode"), "it does not reach the decoding kernel");
+    let kernel = device.plan(&call)?.kernel();
+    ensure!(kernel.contains("decode") || kernel.contains("wide"), "it reaches {kernel}, which does not split");
     ensure!(device.forward(&call)?.out.to_vec::<bf16>()?.iter().all(|&x| x == bf16::ZERO), "it made up a result");
     Ok(())
 }

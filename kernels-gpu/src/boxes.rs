@@ -39,19 +39,30 @@ impl<'a> Boxes<'a> {
         if arch::elect_one() {
             stage.expect(Shared::<E, R, W>::BYTES);
         }
-        let to = tile_at(stage.address);
-        self.for_each::<E, R, W>(|at, panel, row| arch::tma_load(to.row(panel, row), map, at, stage.barrier));
+        self.copy_columns(map, 0, tile_at(stage.address), stage.barrier);
+    }
+
+    /// Starts copying the columns from the `first`. The `barrier` expects their bytes.
+    #[inline]
+    pub unsafe fn copy_columns<E: Storage, R: Extent, W: Extent>(
+        &self,
+        map: u64,
+        first: u32,
+        to: Shared<E, R, W>,
+        barrier: u32,
+    ) {
+        self.for_each::<E, R, W>(first, |at, panel, row| arch::tma_load(to.row(panel, row), map, at, barrier));
     }
 
     /// Brings the block into L2.
     #[inline]
     pub unsafe fn prefetch<E: Storage, R: Extent, W: Extent>(&self, map: u64) {
-        self.for_each::<E, R, W>(|at, _, _| arch::tma_prefetch(map, at));
+        self.for_each::<E, R, W>(0, |at, _, _| arch::tma_prefetch(map, at));
     }
 
     /// Calls `visit(coordinates, panel, first row)` in one lane.
     #[inline]
-    unsafe fn for_each<E: Storage, R: Extent, W: Extent>(&self, visit: impl Fn([i32; 5], u32, u32)) {
+    unsafe fn for_each<E: Storage, R: Extent, W: Extent>(&self, first: u32, visit: impl Fn([i32; 5], u32, u32)) {
         let (panels, columns) = (Shared::<E, R, W>::PANELS, Shared::<E, R, W>::PANEL_COLUMNS);
         let (mut own, mut row, mut holder) = (self.own, 0, 0);
         while row < R::N as u32 {
@@ -61,7 +72,7 @@ impl<'a> Boxes<'a> {
             let [token, page] = [own.row, own.page].map(|coordinate| arch::shuffle(coordinate, holder));
             if arch::elect_one() {
                 for panel in 0..panels {
-                    visit([panel * columns, self.tile.kv_head, token, page, 0].map(|x| x as i32), panel, row);
+                    visit([first + panel * columns, self.tile.kv_head, token, page, 0].map(|x| x as i32), panel, row);
                 }
             }
             (row, holder) = (row + self.params.box_keys, holder + 1);
