@@ -27,7 +27,9 @@ def attention(contender: str, problem: Problem, splits: int | None) -> Attention
     return partial(ferroflash.flash_attn_with_kvcache, problem.q, **problem.options, num_splits=splits or 0, arch=arch)
 
 
-def replayable(attend: Attention, caches: list[tuple[torch.Tensor, torch.Tensor]], device: str) -> Callable[[], torch.Tensor]:
+def replayable(
+    attend: Attention, caches: list[tuple[torch.Tensor, torch.Tensor]], device: str
+) -> Callable[[], torch.Tensor]:
     """A call for each cache, which on a GPU are one graph. Returns the last one's output."""
 
     def calls() -> torch.Tensor:

@@ -60,14 +60,28 @@ def ratio(times: Times) -> float | None:
 def row(case: Case, times: Times) -> str:
     cells = [time if isinstance(time := times.get(name, ""), str) else f"{time:.1f}" for name in (US, FLASHMLA, FA3)]
     own, lead = times[US], ratio(times)
-    cells += [f"{case.cache_bytes / own / 1e3:.0f}", f"{case.flops / own / 1e6:.0f}"] if isinstance(own, float) else ["", ""]
+    cells += (
+        [f"{case.cache_bytes / own / 1e3:.0f}", f"{case.flops / own / 1e6:.0f}"] if isinstance(own, float) else ["", ""]
+    )
     return f"| {' | '.join([*case.cells(), *cells, f'{lead:.2f}' if lead else ''])} |"
 
 
 def section(group: str, args: argparse.Namespace) -> Iterator[str]:
-    columns = ["Sequences × queries over keys", "Heads", "Dim", "Page", "Cache", US, FLASHMLA, FA3, "GB/s", "TFLOP/s", "Ratio"]
+    columns = [
+        "Sequences x queries over keys",
+        "Heads",
+        "Dim",
+        "Page",
+        "Cache",
+        US,
+        FLASHMLA,
+        FA3,
+        "GB/s",
+        "TFLOP/s",
+        "Ratio",
+    ]
     yield from ["", f"## {group}", "", f"| {' | '.join(columns)} |", "|---" * len(columns) + "|"]
-    ratios = []
+    ratios: list[float] = []
     for case in (case for case in CASES if case.group == group):
         batch, names = Batch(case, "cuda"), [US, *(case.peers if args.peers else [])]
         times = {name: microseconds(batch, name, args.arch, args.runs, args.rest) for name in names}
@@ -88,12 +102,18 @@ def main() -> int:
     add("--out", type=Path, default=ROOT / "docs/benchmark", help="folder for the results" + shown)
     args = parser.parse_args()
     if args.peers and not (args.peers / serving_peers.ARCHIVE).is_file():
-        parser.error(f"--peers {args.peers} has no {serving_peers.ARCHIVE}; expected a folder that serving_peers.py filled")
+        parser.error(
+            f"--peers {args.peers} has no {serving_peers.ARCHIVE}; expected a folder that serving_peers.py filled"
+        )
     require_gpu(parser)
     if args.peers:
         serving_peers.load(args.peers)
 
-    lines = ["# Serving", "", f"{describe('cuda')}, peers from {serving_peers.WHEEL}. Times are in µs. The rates are ours, and"]
+    lines = [
+        "# Serving",
+        "",
+        f"{describe('cuda')}, peers from {serving_peers.WHEEL}. Times are in µs. The rates are ours, and",
+    ]
     lines.append("the ratio is our speed over the faster peer's.")
     for line in (line for group in args.groups for line in section(group, args)):
         print(line, flush=True)

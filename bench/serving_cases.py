@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from itertools import accumulate, product
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,9 +57,15 @@ class Case:
         return 2 * pairs * self.heads * (self.dim + self.value_dim)
 
     def cells(self) -> list[str]:
-        batch = " + ".join(f"{count} × {queries} over {keys}" for count, queries, keys in self.runs)
+        batch = " + ".join(f"{count} x {queries} over {keys}" for count, queries, keys in self.runs)
         batch += f", {self.places} listed" if self.places else ""
-        return [batch, f"{self.heads}/{self.kv_heads}", str(self.dim), str(self.page), "e4m3" if self.is_e4m3 else "bf16"]
+        return [
+            batch,
+            f"{self.heads}/{self.kv_heads}",
+            str(self.dim),
+            str(self.page),
+            "e4m3" if self.is_e4m3 else "bf16",
+        ]
 
 
 def _cases() -> list[Case]:
@@ -109,7 +114,7 @@ class Batch:
             pages = self.table.gather(1, positions.flatten(1) // case.page).view_as(positions)
             self.indices = (pages * case.page + positions % case.page).int()
 
-    def _ints(self, values: Any) -> Tensor:
+    def _ints(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
     def _normal(self, *shape: int) -> Tensor:
@@ -131,7 +136,9 @@ class Batch:
             else:
                 rows = torch.arange(case.page, device=self.device)
                 slots = (self.table[sequence, :, None] * case.page + rows).flatten()[: self.keys[sequence]]
-            k, v = (x[:, :, head * case.kv_heads // case.heads].bfloat16().flatten(0, 1)[slots] for x in self.caches[-1])
+            k, v = (
+                x[:, :, head * case.kv_heads // case.heads].bfloat16().flatten(0, 1)[slots] for x in self.caches[-1]
+            )
             right = Head(self.q[first:end, head], k.float(), v.float(), causal=True)
             sample = right.sample()
             pairs.append((out[first:end, head][sample], right.output(sample)))

@@ -12,7 +12,6 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,9 @@ def fetch(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         target = ["--only-binary=:all:", "--platform=manylinux_2_28_x86_64", "--python-version=3.12"]
-        subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", *target, "-d", scratch, WHEEL], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pip", "download", "-q", "--no-deps", *target, "-d", scratch, WHEEL], check=True
+        )
         (path,) = Path(scratch).glob("*.whl")
         with zipfile.ZipFile(path) as wheel, tarfile.open(Path(scratch, ARCHIVE), "w:xz") as archive:
             for member in LIBRARIES:
@@ -44,7 +45,7 @@ def load(folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(folder / ARCHIVE) as archive:
         archive.extractall(scratch, filter="data")
         for name in archive.getnames():
-            torch.ops.load_library(str(Path(scratch, name)))  # type: ignore[no-untyped-call]
+            torch.ops.load_library(str(Path(scratch, name)))
 
 
 def calls(peer: str, batch: Batch) -> list[Call]:
@@ -60,8 +61,12 @@ def calls(peer: str, batch: Batch) -> list[Call]:
 def _flashmla(batch: Batch) -> Call:
     q, scale = batch.q.unflatten(0, (len(batch.keys), -1)), batch.case.dim**-0.5
 
-    def call(k: Tensor, plan: Tensor | None, splits: Tensor | None) -> Any:
-        return torch.ops._flashmla_C.dense_decode_fwd(q, k, LATENT, batch.lengths, batch.table, scale, True, plan, splits, None)
+    def call(k: Tensor, plan: Tensor | None, splits: Tensor | None) -> list[Tensor]:
+        return list(
+            torch.ops._flashmla_C.dense_decode_fwd(
+                q, k, LATENT, batch.lengths, batch.table, scale, True, plan, splits, None
+            )
+        )
 
     *_, plan, splits = call(batch.caches[0][0], None, None)
     return lambda k, v: call(k, plan, splits)[0]
@@ -79,9 +84,9 @@ def _sparse_e4m3_flashmla(batch: Batch) -> Call:
         parts = v, torch.ones(*k.shape[:3], 4, device=k.device), k[..., LATENT:].bfloat16()
         packed[k.data_ptr()] = torch.cat([part.view(torch.uint8) for part in parts], -1)
 
-    def call(k: Tensor, plan: Tensor | None, splits: Tensor | None) -> Any:
+    def call(k: Tensor, plan: Tensor | None, splits: Tensor | None) -> list[Tensor]:
         lists = batch.indices, None, None, plan, splits, None, None, None
-        return torch.ops._flashmla_C.sparse_decode_fwd(q, packed[k.data_ptr()], *lists, LATENT, scale)
+        return list(torch.ops._flashmla_C.sparse_decode_fwd(q, packed[k.data_ptr()], *lists, LATENT, scale))
 
     *_, plan, splits = call(batch.caches[0][0], None, None)
     return lambda k, v: call(k, plan, splits)[0]
@@ -92,7 +97,7 @@ def _fa3(batch: Batch, splits: int) -> Call:
     case, operators, q = batch.case, torch.ops._vllm_fa3_C, batch.q.to(batch.dtype)
     first = LATENT if case.is_mla else 0  # With MLA, `q` and `k` are the rotary parts, and `q_v` meets the values.
     descale = torch.ones(len(batch.keys), case.kv_heads, device=q.device) if case.is_e4m3 else None
-    shared = dict(
+    shared = dict(  # noqa: C408 (the names are the operator's keywords)
         max_seqlen_q=max(batch.queries), max_seqlen_k=max(batch.keys), seqused_k=batch.lengths,
         cu_seqlens_q=batch.offsets, cu_seqlens_k=None, cu_seqlens_k_new=None, seqused_q=None, leftpad_k=None,
         is_causal=True, window_size_left=-1, window_size_right=-1, num_splits=splits, pack_gqa=None, sm_margin=0,

@@ -32,5 +32,5 @@ class Serving(unittest.TestCase):
             self.assertRegex(batch.verdict(out), "^failed: off by")
 
     def test_the_ratio_is_to_the_faster_peer(self) -> None:
-        expected = "| 1 × 1 over 32768 | 16/1 | 576 | 64 | bf16 | 20.0 | 50.0 | 30.0 | 1887 | 57 | 1.50 |"
+        expected = "| 1 x 1 over 32768 | 16/1 | 576 | 64 | bf16 | 20.0 | 50.0 | 30.0 | 1887 | 57 | 1.50 |"
         self.assertEqual(row(CASES[0], {US: 20.0, FLASHMLA: 50.0, FA3: 30.0}), expected)

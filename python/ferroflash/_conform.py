@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ._arguments import BIASES, BLOCK_LISTS, DESCALES, E4M3, Tensors
 
-_LARGEST_DIM = 512
+LARGEST_DIM = 512
 # Addresses, strides and dims are multiples of this many bytes.
 _ALIGNMENT = 16
 
@@ -37,7 +37,7 @@ def _check_rotary(tensors: Tensors) -> None:
 def _padded(group: Tensors, results: tuple[str, ...]) -> Tensors:
     dims = {tensor.shape[-1] if tensor.dim() else 0 for tensor in group.values()}
     step = _ALIGNMENT if any(tensor.dtype is E4M3 for tensor in group.values()) else _ALIGNMENT // 2
-    if len(dims) != 1 or (dim := dims.pop()) > _LARGEST_DIM or dim % step == 0:
+    if len(dims) != 1 or (dim := dims.pop()) > LARGEST_DIM or dim % step == 0:
         return {}
     more = -dim % step
     return {
@@ -63,7 +63,7 @@ def usable(name: str, tensor: Tensor, of_queries: torch.dtype) -> Tensor:
         if tensor.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"the type of {name} is {tensor.dtype}; expected torch.int32 or torch.int64")
         # A number that wrapped could name another sequence's page.
-        return (tensor if tensor.dtype == torch.int32 else tensor.clamp(-1, 2**31 - 1).int()).contiguous()
+        return (tensor if tensor.dtype == torch.int32 else tensor.clamp(-2, 2**31 - 1).int()).contiguous()
     if name in _PER_HEAD:
         if not tensor.is_floating_point():
             raise TypeError(f"the type of {name} is {tensor.dtype}; expected a floating-point type")

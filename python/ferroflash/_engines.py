@@ -53,7 +53,7 @@ def run(method: Callable[..., None], tensors: Tensors, arguments: tuple[object, 
 def check_lists() -> Iterator[None]:
     """Within it, each call waits for the GPU and raises a ValueError for a number that is out of range.
 
-    That covers offsets, lengths, page numbers, key ranges and block lists, which the kernels would force into range.
+    That covers offsets, lengths, pages, slots, key ranges and block lists, which the kernels would force into range.
     """
     token = _checks.set(True)
     try:
@@ -66,6 +66,11 @@ def _report(tensors: Tensors, kernels: list[str]) -> bool:
     """Logs a call, and says whether to check its lists."""
     shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in tensors.items())
     log.debug("%s on %s: %s", ", ".join(kernels), tensors["q"].device, shapes)
-    if _checks.get() and is_capturing(tensors["q"]):
+    return checks_lists(tensors["q"])
+
+
+def checks_lists(tensor: torch.Tensor) -> bool:
+    """Whether a call on this tensor's device is to check its lists."""
+    if _checks.get() and is_capturing(tensor):
         raise RuntimeError("check_lists() is on while a CUDA graph is captured, which cannot wait; expected it off")
     return _checks.get()

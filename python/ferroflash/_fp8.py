@@ -55,7 +55,7 @@ def attend_to_cache(
     elif "q_descale" in tensors:
         raise ValueError(f"q_descale is given for a tensor of {q.dtype}; expected it only for one of e4m3")
     elif cache.dtype is E4M3:
-        tensors = _autocast(tensors, ("q", "qv", "k", "v", "rotary_cos", "rotary_sin"))
+        tensors = _autocast(tensors, ("q", "qv", "k", "v", *_ops.narrow_tables(tensors)))
     is_cast = cache.dtype is not E4M3 and _ops.autocast_type(q) is not None
     _out_dtype(cache.dtype if is_cast else tensors["q"].dtype, out_dtype, out)
     return _ops.attend_to_cache(tensors, settings, serving, with_lse, out)

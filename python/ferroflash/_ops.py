@@ -51,7 +51,7 @@ def attend_to_cache(
     """Has no backward pass: a gradient that reaches it raises."""
     is_direct = is_eager(tensors, out)
     if autocast_type(tensors["q"]) and tensors["k_cache"].dtype is not E4M3:
-        tensors = cast(tensors, ("q", "qv", "k", "v", "rotary_cos", "rotary_sin"), tensors["k_cache"].dtype)
+        tensors = cast(tensors, ("q", "qv", "k", "v", *narrow_tables(tensors)), tensors["k_cache"].dtype)
     if out is not None:
         check_written(out, tensors, tensors["v_cache"], tensors["q"].dtype)
     if is_direct and not needs_gradient(tensors):
@@ -80,6 +80,12 @@ def draw_rng_state(device: torch.device) -> Tensor:
 def autocast_type(q: Tensor) -> torch.dtype | None:
     device_type = "cuda" if q.is_cuda else "cpu"
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def narrow_tables(tensors: Tensors) -> list[str]:
+    """The rotary tables that must have the queries' type. Those in f32 stay as they are."""
+    names = [name for name in ("rotary_cos", "rotary_sin") if name in tensors]
+    return [] if all(tensors[name].dtype == torch.float32 for name in names) else names
 
 
 def cast(tensors: Tensors, names: tuple[str, ...], dtype: torch.dtype) -> Tensors:

@@ -99,8 +99,8 @@ def _check_mask(mask: Tensor, queries: int, keys: int) -> None:
 
 
 def _broadcasts(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(full), strict=False)
-    return len(shape) <= len(full) and all(own == 1 or own == extent for own, extent in pairs)
+    # PyTorch 2.7's compiler takes `zip(strict=False)` to be strict.
+    return len(shape) <= len(full) and all(shape[-n] == 1 or shape[-n] == full[-n] for n in range(1, len(shape) + 1))
 
 
 def _flattened(mask: Tensor, outer: tuple[int, ...]) -> Tensor:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from . import _ops
-from ._arguments import Tensors, given, require_tensors
+from ._arguments import E4M3, Tensors, given, require_tensors
 from ._conform import usable
-from ._engines import engine_of
+from ._engines import checks_lists, engine_of
 from ._library import LIBRARY
 
 _NAMES = ("k", "v", "k_cache", "v_cache", "slot_mapping", "k_descale", "v_descale")
@@ -30,6 +30,9 @@ def write_kvcache(
     values, as in MLA. No gradient flows into a cache.
     """
     require_tensors(k=k, k_cache=k_cache, slot_mapping=slot_mapping)
+    if dtype := _ops.autocast_type(k):
+        cast = _ops.cast(given(k=k, v=v), ("k", "v"), dtype if k_cache.dtype is E4M3 else k_cache.dtype)
+        k, v = cast["k"], cast.get("v")
     arguments = k, v, k_cache, v_cache, slot_mapping, k_descale, v_descale
     if _ops.is_eager(tensors := _named(*arguments)):
         _write(tensors)
@@ -45,6 +48,12 @@ def _named(*arguments: Tensor | None) -> Tensors:
 def _write(tensors: Tensors) -> None:
     """Tokens and descales are copied if they need to be. A cache never is."""
     engine, kept = engine_of(tensors["k"].device), (*_CACHES, "slot_mapping")
+    if checks_lists(slots := tensors["slot_mapping"]):
+        count = tensors["k_cache"].shape[:2].numel()
+        for token in ((slots < -1) | (slots >= count)).flatten().nonzero()[:1, 0].tolist():
+            raise ValueError(
+                f"slot_mapping[{token}] is {int(slots.flatten()[token])}; expected -1, or one of the {count} slots"
+            )
     try:
         engine.write_cache(tensors)
     except (TypeError, ValueError):

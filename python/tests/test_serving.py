@@ -20,7 +20,9 @@ def one_part(q, cache, **options):
 
 
 def two_parts(q, cache, **options):
-    return flash_attn_with_kvcache(q[..., LATENT:], cache[..., LATENT:], cache[..., :LATENT], qv=q[..., :LATENT], **options)
+    return flash_attn_with_kvcache(
+        q[..., LATENT:], cache[..., LATENT:], cache[..., :LATENT], qv=q[..., :LATENT], **options
+    )
 
 
 def mla_reference(q, cache, rounded):
@@ -61,7 +63,9 @@ def test_rotary_embedding_turns_only_the_extra_columns_of_mla(device):
     (q, cache, _), new = qkv(device, queries=2, keys=80, heads=3, kv_heads=1, dim=576), randn(device, 2, 2, 1, 576)
     angles, lengths = 6 * torch.rand(80, 32, device=device), ints(device, [68, 7])
     tables = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
-    turned = [torch.cat([x[..., :LATENT], rotated(x[..., LATENT:], *tables.values(), lengths, True)], -1) for x in (q, new)]
+    turned = [
+        torch.cat([x[..., :LATENT], rotated(x[..., LATENT:], *tables.values(), lengths, True)], -1) for x in (q, new)
+    ]
     out = two_parts(q, cache, k=new[..., LATENT:], v=new[..., :LATENT], cache_seqlens=lengths, causal=True, **tables)
     torch.testing.assert_close(torch.stack([cache[0, 68:70], cache[1, 7:9]]), turned[1], atol=1e-6, rtol=2**-7)
     check(lambda *_: out, mla_reference, [turned[0], cache], False)
@@ -162,3 +166,33 @@ def test_an_mla_step_replays_with_other_slots_and_lengths(device):
     graph.replay()
     assert_equal(cache[1, 8], new[0])
     check(lambda *_: out, mla_reference, [q, cache], False)
+
+
+def test_the_check_reports_bad_slots(device):
+    q, k, v = qkv(device, batch=1, queries=1, keys=4)
+    with ferroflash.check_lists():
+        with pytest.raises(ValueError, match=r"indices\[0, 0, 1\]"):
+            flash_attn_with_kvcache(q, k, v, indices=ints(device, [[[0, -7]]], torch.int64))
+        with pytest.raises(ValueError, match=r"slot_mapping\[1\] is 4; expected -1, or one of the 4 slots"):
+            write_kvcache(v[0, :2], None, k, None, ints(device, [-1, 4]))
+
+
+def test_autocast_casts_new_tokens_and_leaves_f32_tables(device):
+    (q, *caches), (_, k, v) = qkv(device, queries=3), qkv(device, keys=3)
+    tables, expected = torch.rand(2, 37, 8, device=device), [cache.clone() for cache in caches]
+    flash_attn_with_kvcache(q, *expected, k, v, *tables, 5)
+    expected[0][0, 0] = k[0, 0]
+    with torch.autocast(device, torch.bfloat16):
+        flash_attn_with_kvcache(q.float(), *caches, k.float(), v.float(), *tables, 5)
+        write_kvcache(k[0, :1].float(), None, caches[0], None, ints(device, [0]))
+    assert_equal(caches, expected)
+
+
+@pytest.mark.parametrize("dim", [192, 576])
+def test_values_cannot_overwrite_the_keys_that_contain_them(device, dim):
+    (q, cache, _), (_, k, v) = qkv(device, dim=dim), qkv(device, keys=1, dim=dim, value_dim=dim - 64)
+    table = torch.rand(37, 8, device=device)
+    with pytest.raises(ValueError, match="v is apart from k"):
+        flash_attn_with_kvcache(q, cache, cache[..., :-64], k, v, cache_seqlens=5)
+    with pytest.raises(ValueError, match="rotary embedding is given for keys that contain their values"):
+        flash_attn_with_kvcache(q, cache, cache[..., :-64], k, k[..., :-64], table, table, 5)

@@ -65,6 +65,8 @@ pub(super) fn params(
         && problem.indices.is_none()
         && !kernel::wants_gathering(problem)
         && boxes <= MOST_BOXES
+        // A map has at least one column.
+        && forward.head_dim > 0
     {
         forward.box_keys = box_keys;
         for (map, (tensor, dim)) in maps.iter_mut().zip([(forward.k, forward.head_dim), (forward.v, forward.value_dim)])

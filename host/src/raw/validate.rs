@@ -165,7 +165,7 @@ fn append(inputs: &Inputs<View>, targets: &[View; 2], sizes: &Sizes) -> Result<A
         Ok(Rotary { cos, sin, positions, dim, interleaved, is_f32 })
     };
     let has_values_in_keys =
-        sizes.head_dim > NARROW_DIM && !targets[0].is_empty() && holds_values(&targets[0], &targets[1]);
+        !targets[0].is_empty() && holds_values(&targets[0], &targets[1]);
     if has_values_in_keys {
         let is_alike = holds_values(&inputs.k, &inputs.v);
         require!(is_alike, "v", "apart from k", "a view of k's first columns, as v_cache is of k_cache's");

@@ -7,7 +7,7 @@ use super::{
     sweeps::any_case,
 };
 use crate::{
-    case::{Case, Fp8, Mla, Values},
+    case::{Case, Fp8, Layout, Mla, Values},
     check::each,
     masks::Masks,
     sweeps::sweep,
@@ -76,7 +76,10 @@ fn every_group() -> Vec<Cached> {
     };
     let groups = [(1, 1, Mla::View), (20, 2, Mla::Qv), (128, 1, Mla::View), (96, 2, Mla::Qv), (2, 40, Mla::View)];
     let mixed = Cached::packed(mla(4, Mla::View), &[(1, 100), (0, 0), (30, 70), (2, 9)]);
-    groups.map(case).into_iter().chain([mixed]).collect()
+    // The values are all of the keys, and NaNs follow each of those.
+    let whole = Case { head_dim: 512, layouts: [Layout::Padded; 4], ..mla(2, Mla::View) };
+    let whole = Cached { store: Store::Pages(64), ..Cached::dense(whole, 1, &[130]) };
+    groups.map(case).into_iter().chain([mixed, whole]).collect()
 }
 
 fn batch_invariance(device: &Device, config: Config) -> Result<()> {
