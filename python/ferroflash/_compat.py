@@ -32,6 +32,8 @@ T = TypeVar("T")
 is_batch_of_gradients: Callable[[object], bool] = is_legacy_batchedtensor
 # A device's current `cudaStream_t`. The public function takes a tenth of a call's time. Builds for the CPU lack it.
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+# PyTorch's `scaled_dot_product_attention`, whatever its public name stands for.
+builtin_attention: Any = torch._C._nn.scaled_dot_product_attention
 
 
 class Node(_SingleLevelFunction):
@@ -134,3 +136,19 @@ def indexing_by_tensors() -> Any:
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex  # It imports the compiler.
 
     return TransformGetItemToIndex()
+
+
+def once_when_compiled(function: T) -> T:
+    """As `torch.compiler.assume_constant_result`, which imports the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """Whether it is a dense tensor, or the compiler's stand-in for one."""
+    return type(tensor).__name__ in ("Tensor", "Parameter", "FakeTensor", "FunctionalTensor") and not tensor.is_nested
+
+
+def destroy(library: Any) -> None:
+    """Undoes a library's registrations at once, and not when it is collected."""
+    library._destroy()

@@ -10,6 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, PreTrainedModel
 
+from .._compat import builtin_attention
+
 TABLE_SUFFIX = "_VISION_ATTENTION_CLASSES"
 
 
@@ -18,7 +20,7 @@ class _Redirect(TorchFunctionMode):
         self.layer, self.attention = layer, AttentionInterface._global_mapping[name]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention:
+        if function is builtin_attention:
             return self._attend(*args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
