@@ -152,3 +152,7 @@ def is_ordinary(tensor: Any) -> bool:
 def destroy(library: Any) -> None:
     """Undoes a library's registrations at once, and not when it is collected."""
     library._destroy()
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

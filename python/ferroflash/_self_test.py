@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _compat
 from ._engines import EmulatorWarning, log
 from ._native import __version__
 from ._sdpa import scaled_dot_product_attention as ours
@@ -92,7 +93,7 @@ def _microseconds(call: Callable[[], object]) -> float:
     """The calls queue up behind a spin, so the host's time does not count."""
     call()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
-    torch.cuda._sleep(40_000_000)
+    _compat.keep_gpu_busy(40_000_000)
     for event in events:
         call()
         event.record()

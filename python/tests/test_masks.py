@@ -160,7 +160,7 @@ def test_opcheck(device):
     masks = None, booleans(device, 19, 37), *[None] * 4, bias, None
     torch.library.opcheck(torch.ops.ferroflash.forward_masked, (*dense, *[None] * 5, *masks, *SETTINGS))
     tensors = *qkv(device), ints(device, [20, 37]), *[None] * 12, *masks[:2], *[None] * 6
-    torch.library.opcheck(torch.ops.ferroflash.cached_masked, (*tensors, *SETTINGS, True, 0, False, None))
+    torch.library.opcheck(torch.ops.ferroflash.cached_masked, (*tensors, None, None, *SETTINGS, True, 0, False, None))
 
 
 def test_gradients_of_a_bias_for_each_sample(device):

@@ -121,11 +121,14 @@ fn check_dim(name: &str, dim: usize, sizes: &Sizes) -> Result<()> {
     Ok(())
 }
 
-/// Whether `v` is a view of all but at most [`EXTRA_DIM`] of the columns of `k`, whose other extents it has.
+/// Whether `v` is a view of all but up to [`EXTRA_DIM`] of the columns of `k`, whose other extents it has. Equal views
+/// do not count, since a call may be planned with one made-up address for every tensor.
 fn holds_values(k: &View, v: &View) -> bool {
     let last = k.shape().len() - 1;
     let is_alike = |axis: usize| k.shape()[axis] == 1 || k.strides()[axis] == v.strides()[axis];
-    let extra = k.shape()[last].checked_sub(v.shape()[last]).filter(|&extra| extra <= EXTRA_DIM && extra % 8 == 0);
+    let extra = k.shape()[last]
+        .checked_sub(v.shape()[last])
+        .filter(|&extra| (1..=EXTRA_DIM).contains(&extra) && extra % 8 == 0);
     extra.is_some() && (k.is_empty() || k.address() == v.address() && (0..last).all(is_alike))
 }
 
@@ -164,8 +167,7 @@ fn append(inputs: &Inputs<View>, targets: &[View; 2], sizes: &Sizes) -> Result<A
         let (is_f32, cos, sin) = (cos.dtype() == DType::F32, table("rotary_cos", &cos)?, table("rotary_sin", &sin)?);
         Ok(Rotary { cos, sin, positions, dim, interleaved, is_f32 })
     };
-    let has_values_in_keys =
-        !targets[0].is_empty() && holds_values(&targets[0], &targets[1]);
+    let has_values_in_keys = !targets[0].is_empty() && holds_values(&targets[0], &targets[1]);
     if has_values_in_keys {
         let is_alike = holds_values(&inputs.k, &inputs.v);
         require!(is_alike, "v", "apart from k", "a view of k's first columns, as v_cache is of k_cache's");
