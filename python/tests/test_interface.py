@@ -58,7 +58,7 @@ def assert_refused(function, good, cases):
 
 def test_bad_input(device):
     q, k, v = qkv(device)
-    wide, slopes = randn(device, 1, 1, 1, 260), torch.ones(4, device=device)
+    wide, slopes = randn(device, 1, 1, 1, 520), torch.ones(4, device=device)
     cases = [
         ({"q": None}, TypeError, "q is of type NoneType"),
         ({"sinks": [0.0] * 4}, TypeError, "sinks is of type list"),
@@ -74,7 +74,7 @@ def test_bad_input(device):
         ({"q": q[..., :20], "k": k[..., :22]}, ValueError, r"shape of k is \[2, 37, 2, 22\]"),
         ({"q": q[..., :0], "k": k[..., :0]}, ValueError, "head dim above 0"),
         ({"q": q[:, :, :3]}, ValueError, "number of heads of k"),
-        ({"q": wide, "k": wide, "v": wide}, ValueError, "260"),
+        ({"q": wide, "k": wide, "v": wide}, ValueError, "520"),
         ({"dropout_p": 1.0}, ValueError, "dropout_p is 1"),
         ({"dropout_p": -0.5}, ValueError, "dropout_p is -0.5"),
         ({"dropout_p": 0.5, "softmax": "tensor"}, ValueError, "dropout with softmax"),
