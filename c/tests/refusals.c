@@ -86,8 +86,8 @@ void bad_forward_arguments(void) {
   REFUSED(args.cache_seqlens = args.cu_seqlens_k = numbers, "cu_seqlens_k is given beside cache_seqlens");
 
   ferroflash_forward_args wide = good;
-  wide.q.shape[3] = wide.k.shape[3] = 512;
-  expect(__LINE__, ferroflash_forward_preload(engine, &wide), FERROFLASH_UNSUPPORTED, "512");
+  wide.q.shape[3] = wide.k.shape[3] = 1024;
+  expect(__LINE__, ferroflash_forward_preload(engine, &wide), FERROFLASH_UNSUPPORTED, "1024");
   // Nothing was written.
   REQUIRE(isnan(values(good.out)[0]));
 }
