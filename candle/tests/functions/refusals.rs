@@ -17,7 +17,7 @@ fn bad_tensors(device: &Device) -> Result<()> {
     let alone = |x: Tensor| flash_attn(&x, &x, &x, SCALE, false);
     let x = &tensor(64, DType::BF16)?;
     refused(alone(tensor(64, DType::F32)?), "the type of q is f32; expected f16 or bf16");
-    refused(alone(tensor(512, DType::BF16)?), "512");
+    refused(alone(tensor(1024, DType::BF16)?), "1024");
     refused(alone(x.narrow(3, 1, 32)?), "the address of q");
     refused(alone(x.transpose(2, 3)?), "the dim stride of q is 64; expected 1");
     refused(alone(x.squeeze(0)?), "the shape of q is [8, 8, 64]");
