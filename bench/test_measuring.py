@@ -64,7 +64,7 @@ class Contest(unittest.TestCase):
         self.assertEqual([call.args[0] for call in sdpa.call_args_list], ["cudnn"] * 3)
 
     def test_a_refusal_is_no_failure(self) -> None:
-        timings = contest.measure([(replace(PLAIN, head_dim=512), [US, "cudnn"])], "cpu", 1, 0)
+        timings = contest.measure([(replace(PLAIN, head_dim=1024), [US, "cudnn"])], "cpu", 1, 0)
         self.assertEqual([timing.note[:8] for timing in timings], ["refused:"] * 2)
 
 
