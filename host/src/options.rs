@@ -165,6 +165,11 @@ impl Options {
         left.map_or(0, |left| key(-(left as i128)))..right.map_or(seqlen_k, |right| key(right as i128 + 1))
     }
 
+    /// Whether the keys that a query sees depend on its position. A causal mask counts as a window.
+    pub(crate) fn has_window(&self) -> bool {
+        self.causal || self.window != (None, None)
+    }
+
     /// The cap, or 0 for none.
     pub(crate) fn checked_softcap(&self) -> Result<f32> {
         let softcap = self.softcap.unwrap_or(0.0);

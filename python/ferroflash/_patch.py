@@ -15,6 +15,8 @@ from ._sdpa import scaled_dot_product_attention as ours
 _ORIGINAL = _compat.builtin_attention
 _HALVES = torch.float16, torch.bfloat16
 _patches: list["Patch"] = []
+# Restores PyTorch when the last patch goes.
+_undo = ExitStack()
 
 
 class Patch:
@@ -25,18 +27,16 @@ class Patch:
 
     def __init__(self, emulate: bool) -> None:
         self.emulate, self.served, self.fallbacks = emulate, 0, Counter[str]()
-        self._undo = ExitStack()
         if not _patches:
-            _replace(self._undo)
+            _replace(_undo)
         _patches.append(self)
 
     def remove(self) -> None:
         """Undoes the patch. Further calls do nothing."""
         if self in _patches:
             _patches.remove(self)
-            if _patches:
-                _patches[0]._undo.push(self._undo.pop_all())
-            self._undo.close()
+            if not _patches:
+                _undo.close()
 
     def report(self) -> str:
         total = self.served + self.fallbacks.total()

@@ -45,15 +45,18 @@ def _named(*arguments: Tensor | None) -> Tensors:
     return given(**dict(zip(_NAMES, arguments, strict=True)))
 
 
+def _check_slots(slots: Tensor, count: int) -> None:
+    strays = ((slots < -1) | (slots >= count)).nonzero()
+    if len(strays):
+        token = int(strays[0])
+        raise ValueError(f"slot_mapping[{token}] is {int(slots[token])}; expected -1, or one of the {count} slots")
+
+
 def _write(tensors: Tensors) -> None:
     """Tokens and descales are copied if they need to be. A cache never is."""
     engine, kept = engine_of(tensors["k"].device), (*_CACHES, "slot_mapping")
-    if checks_lists(slots := tensors["slot_mapping"]):
-        count = tensors["k_cache"].shape[:2].numel()
-        for token in ((slots < -1) | (slots >= count)).flatten().nonzero()[:1, 0].tolist():
-            raise ValueError(
-                f"slot_mapping[{token}] is {int(slots.flatten()[token])}; expected -1, or one of the {count} slots"
-            )
+    if checks_lists(tensors["slot_mapping"]):
+        _check_slots(tensors["slot_mapping"].flatten(), tensors["k_cache"].shape[:2].numel())
     try:
         engine.write_cache(tensors)
     except (TypeError, ValueError):

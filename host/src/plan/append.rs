@@ -45,7 +45,7 @@ impl Append {
             dim: rotary.dim as u32,
             is_interleaved: rotary.interleaved.into(),
             is_f32: rotary.is_f32.into(),
-            query_step: (options.causal || options.window != (None, None)).into(),
+            query_step: options.has_window().into(),
         };
         let params = Params {
             schedule: schedule::cut(problem, 1 << 16, 0)?,

@@ -16,13 +16,13 @@ impl Plan {
         };
         let (custom, bias) = self.masks.launch(problem, workspace + of_tiles + rotated, queue)?;
         let params = |schedule| Forward { q, custom, bias, ..params(problem, schedule) };
-        if let Some(tiles) = self.tiles() {
-            tiles.launch(problem, params, workspace, queue)?;
-        } else if let Some(Main::Wide(tiles)) = &self.main {
-            tiles.launch(problem, params, workspace, queue)?;
+        match self.main() {
+            Some(Main::Narrow(tiles)) => tiles.launch(problem, params, workspace, queue)?,
+            Some(Main::Wide(tiles)) => tiles.launch(problem, params, workspace, queue)?,
+            None => (),
         }
         let room = workspace + of_tiles + rotated + of_masks;
-        self.decode.as_ref().map_or(Ok(()), |decode| decode.launch(problem, params, room, queue))
+        self.decode().map_or(Ok(()), |decode| decode.launch(problem, params, room, queue))
     }
 }
 

@@ -13,11 +13,7 @@ pub(super) const LARGEST_PACK_LOG2: u32 = 6;
 
 /// Whether some tiles take much longer than others.
 pub(super) fn is_uneven(problem: &Problem) -> bool {
-    problem.options.causal
-        || problem.options.window != (None, None)
-        || problem.offsets.is_some()
-        || problem.cache.is_some()
-        || problem.has_custom_mask()
+    problem.options.has_window() || problem.offsets.is_some() || problem.cache.is_some() || problem.has_custom_mask()
 }
 
 /// The (batch, head) pairs, and the tiles in each, for tiles of so many `rows` that hold `2^pack_log2` heads.

@@ -140,7 +140,7 @@ fn check_serving(call: &Forward, sizes: &Sizes, drops: bool) -> Result<()> {
     }
     let Sizes { head_dim, has_qv, has_indices, .. } = *sizes;
     require!(!has_qv || head_dim <= EXTRA_DIM, "head_dim", "{head_dim} beside qv", "at most {EXTRA_DIM}");
-    let has_window = call.options.causal || call.options.window != (None, None);
+    let has_window = call.options.has_window();
     require!(!has_indices || !has_window, "a causal mask or a window", "given beside indices", "only one of them");
     Ok(())
 }

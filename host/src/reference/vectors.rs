@@ -33,7 +33,7 @@ impl Vectors<'_> {
         if !keys.is_empty() {
             let sizes = &self.lists.sizes;
             self.descale([0; 2], query, sequence, row.head / (sizes.heads / sizes.kv_heads), false);
-            let is_masked = options.causal || options.window != (None, None);
+            let is_masked = options.has_window();
             self.rotate(
                 query,
                 self.first_new(sequence) + if is_masked { row.query - sequence.queries.start } else { 0 },
