@@ -143,13 +143,13 @@ unsafe fn left_operands<C: Config>(
         [operands[0][i], operands[1][i]] =
             fragments[i].differentiate(p[i], || dp[i], blocks[i], &mut gradients[i].first);
     }
-    if fragments[0].stores_ds() {
+    if fragments[0].fills_panel() {
         for i in 0..count {
             // Otherwise a row past the last key repeats that one, and the product multiplies it by zeros.
             if C::IS_CUSTOM {
                 fragments[i].clear_missing_rows(&mut operands[0][i]);
             }
-            fragments[i].store_ds(&operands[0][i], first);
+            fragments[i].fill_panel(&operands[0][i], &operands[1][i], first);
         }
     }
     operands

@@ -83,7 +83,7 @@ pub struct Params {
     pub waves_per_tile: u32,
     /// 0, which the compilers cannot know.
     pub zero: u32,
-    /// Where a pass over keys stores dS, if it does.
+    /// Where a pass over keys stores dS or P, if it does.
     pub panel: Panel,
     /// Where a pass that computes all gradients adds up dQ.
     pub dq_sums: DqSums,
@@ -136,7 +136,8 @@ impl Pass {
     /// The most columns of a gradient that a warp's registers hold.
     pub const MOST_COLUMNS: usize = 256;
 
-    /// Whether it takes a launch for each [`Self::MOST_COLUMNS`] of its gradient. Each computes all of P and dS.
+    /// Whether it takes a launch for each [`Self::MOST_COLUMNS`] of its gradient. Each computes all of P and dS,
+    /// unless the first fills a [`Panel`], from which a [`product`] takes the other columns.
     pub const fn is_sliced(&self) -> bool {
         self.dim > Self::MOST_COLUMNS
     }
@@ -183,6 +184,11 @@ impl Pass {
     /// Whether it can store dS in a [`Panel`].
     pub const fn can_store_ds(&self) -> bool {
         self.has_options && matches!(self.outputs, Outputs::DkAndDv | Outputs::Dk)
+    }
+
+    /// Whether it can store dS in a [`Panel`], or P if it has no dS.
+    pub const fn can_fill_panel(&self) -> bool {
+        self.can_store_ds() || self.is_sliced() && !self.computes_ds()
     }
 }
 

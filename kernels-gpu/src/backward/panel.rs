@@ -1,4 +1,4 @@
-//! A *panel*: the dS of some heads of a dense batch, in 16 bits.
+//! A *panel*: the dS, or the P, of some heads of a dense batch, in 16 bits.
 //!
 //! It is cut into *squares* of 16 keys by 16 queries, each laid out as a warp's registers hold it. A *row* has the
 //! squares of the same keys. It leaves out those that the mask hides wholly, so a causal panel takes half the room.

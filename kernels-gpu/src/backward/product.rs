@@ -1,7 +1,10 @@
-//! dQ as a plain product of a [panel](super::panel) of dS with the keys. Its limit is the memory.
+//! A gradient as a plain product of a [panel](super::panel) with the other side's tensor. Its limit is the memory.
 //!
-//! A CTA takes one tile of queries. All warps copy the keys, and each warp its own squares of dS, several blocks ahead.
+//! A CTA takes one tile of queries, for dQ; or one of keys, for the columns of dK or dV that a
+//! [sliced](super::Pass::is_sliced) pass has left. All warps copy the streamed rows, and each warp its own squares of the
+//! panel, several blocks ahead.
 
+use super::Split;
 use super::gradients::store_gradient;
 use super::panel::{Panel, PanelRow, SQUARE_BYTES};
 use crate::arch;
@@ -15,30 +18,36 @@ use crate::tile::{
 use crate::work::{Rows, WorkTile};
 
 /// The longest sum that it takes. It has no second level.
-pub const MOST_KEYS: usize = crate::tile::FLUSH_INTERVAL;
+pub const MOST_TERMS: usize = crate::tile::FLUSH_INTERVAL;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Params {
     pub panel: Panel,
-    pub k: Tensor,
-    pub dq: Tensor,
+    pub streamed: Tensor,
+    /// If the tiles are split: the first part's partial gradient.
+    pub gradient: Tensor,
+    /// Only tiles of keys can be split, and only along the heads.
+    pub split: Split,
     /// Of the panel's heads, with one head in a tile.
     pub schedule: Schedule,
     pub window: Window,
     pub scale: f32,
-    pub head_dim: u32,
+    pub columns: u32,
+    /// The query heads that a tile of keys or its part streams.
+    pub heads: u32,
 }
 
 /// The compile-time choices of the kernel.
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
     pub family: Family,
-    /// The widest head dim.
+    pub is_over_keys: bool,
+    /// The most columns.
     pub dim: usize,
-    /// Keys in a block.
+    /// Rows in a streamed block.
     pub block: usize,
-    /// Warps, and their fragments of 16 queries.
+    /// Warps, and their fragments of 16 rows.
     pub warps: u32,
     pub fragments: usize,
     pub stages: u32,
@@ -47,7 +56,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// Queries in a tile.
+    /// Rows in a tile.
     pub const fn rows(&self) -> usize {
         16 * self.fragments * self.warps as usize
     }
@@ -69,9 +78,9 @@ pub(crate) trait Config {
     type Block: Extent;
 }
 
-type Keys<C> = Shared<<C as Config>::Element, <C as Config>::Block, <C as Config>::Dim>;
+type Streamed<C> = Shared<<C as Config>::Element, <C as Config>::Block, <C as Config>::Dim>;
 
-/// A warp's fragments of dQ. One that it does not have takes no registers.
+/// A warp's fragments of the gradient. One that it does not have takes no registers.
 struct Sums<C: Config>([Accumulator<C::Dim>; 2]);
 
 impl<C: Config> Product for Sums<C> {
@@ -88,45 +97,53 @@ impl<C: Config> Product for Sums<C> {
 /// a panel that an earlier kernel has filled.
 #[inline]
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, _: u64) {
-    let Shape { fragments, stages, family, .. } = C::SHAPE;
+    let Shape { fragments, stages, family, is_over_keys, .. } = C::SHAPE;
     let Some(tile) = params.schedule.tile_if_custom(arch::block_idx(), true) else { return };
+    let (tile, part) = if is_over_keys { params.split.along_heads(tile) } else { (tile, 0) };
     let blocks = params.window.blocks(&tile, C::SHAPE.rows() as u32, C::Block::N as u32);
     let [lowest, end] = blocks.words().map(|word| uniform(word));
     let mut loader = Loader::new::<C>(params, tile, lowest..end);
     (1..stages).for_each(|_| loader.start_next::<C>());
 
     let mut sums = Sums::<C>([Accumulator::zero(); 2]);
-    for block in lowest..end {
+    for turn in 0..(end - lowest) * Loader::heads::<C>(params) {
         wait_for_oldest::<C>();
-        let (keys, squares) = stage::<C>(block, loader.warp);
-        let ds = [0, 1].map(|i| {
-            let square = |step: usize| transpose_square(arch::load_shared_x4(square_at::<C>(squares, step, i)));
+        let (streamed, squares) = stage::<C>(turn, loader.warp);
+        let left = [0, 1].map(|i| {
+            let square = |step: usize| {
+                let square = arch::load_shared_x4(square_at::<C>(squares, step, i));
+                if is_over_keys { square } else { transpose_square(square) }
+            };
             if i < fragments { Operand::from_steps(square) } else { Operand::zero() }
         });
         if matches!(family, Family::Sm90) {
             sums.pin();
             let product =
-                InFlight::start(sums, |sums| (0..fragments).for_each(|i| sums.0[i].add_product(&ds[i], keys)));
+                InFlight::start(sums, |sums| (0..fragments).for_each(|i| sums.0[i].add_product(&left[i], streamed)));
             loader.start_next::<C>();
             sums = product.wait::<0>();
         } else {
             loader.start_next::<C>();
-            warp::add_product(sums.0.each_mut(), fragments, &ds, keys);
+            warp::add_product(sums.0.each_mut(), fragments, &left, streamed);
         }
     }
     for i in 0..fragments {
         let rows = &Rows { tile, first: 16 * (loader.warp * fragments as u32 + i as u32) };
-        sums.0[i].scale_rows([params.scale; 2]);
-        store_gradient::<C::Element, _>(&params.window, rows, &sums.0[i], &params.dq, params.head_dim);
+        if is_over_keys && params.split.is_on() {
+            params.split.rows_of_part(rows.in_tensor(&params.gradient, params.columns), part).store_f32(&sums.0[i]);
+        } else {
+            sums.0[i].scale_rows([params.scale; 2]);
+            store_gradient::<C::Element, _>(&params.window, rows, &sums.0[i], &params.gradient, params.columns);
+        }
     }
 }
 
-/// The keys of the stage that a block goes through, and this lane's place in its warp's first square there.
+/// The streamed rows in the stage that a `turn` goes through, and this lane's place in its warp's first square there.
 #[inline]
-fn stage<C: Config>(block: u32, warp: u32) -> (Keys<C>, u32) {
-    let first = arch::shared_base() + block % C::SHAPE.stages * C::SHAPE.stage_bytes();
+fn stage<C: Config>(turn: u32, warp: u32) -> (Streamed<C>, u32) {
+    let first = arch::shared_base() + turn % C::SHAPE.stages * C::SHAPE.stage_bytes();
     let warp_bytes = (C::SHAPE.fragments * C::Block::N / 16) as u32 * SQUARE_BYTES;
-    (Shared::at(first), first + Keys::<C>::BYTES + warp * warp_bytes + 16 * lane())
+    (Shared::at(first), first + Streamed::<C>::BYTES + warp * warp_bytes + 16 * lane())
 }
 
 #[inline]
@@ -148,42 +165,71 @@ unsafe fn wait_for_oldest<C: Config>() {
     arch::sync_threads();
 }
 
-/// Copies a tile's blocks in their order. The whole CTA calls each method together, converged.
+/// Copies a tile's blocks in their order, each in all its heads. The whole CTA calls each method together, converged.
 struct Loader<'a> {
     params: &'a Params,
     tile: WorkTile,
     warp: u32,
     blocks: core::ops::Range<u32>,
-    /// The panel's first row of the next block.
+    /// The next of the streamed heads.
+    head: u32,
+    turn: u32,
+    /// The panel's first row of the next block, or in a tile of keys the warp's own row in the first head.
     row: PanelRow,
 }
 
 impl<'a> Loader<'a> {
     #[inline]
     unsafe fn new<C: Config>(params: &'a Params, tile: WorkTile, blocks: core::ops::Range<u32>) -> Self {
-        let head = uniform(params.panel.head_number(tile.sequence.batch, tile.head, true));
-        let row = params.panel.row(head, blocks.start * (C::Block::N / 16) as u32);
-        Self { params, tile, warp: warp(), blocks, row }
+        const { assert!(!C::SHAPE.is_over_keys || C::SHAPE.fragments == 1, "a warp keeps one row of the panel") };
+        let (head, row) = match C::SHAPE.is_over_keys {
+            true => (tile.kv_head * params.heads, tile.token / 16 + warp()),
+            false => (tile.head, blocks.start * (C::Block::N / 16) as u32),
+        };
+        let row = params.panel.row(uniform(params.panel.head_number(tile.sequence.batch, head, true)), row);
+        Self { params, tile, warp: warp(), blocks, head: 0, turn: 0, row }
+    }
+
+    #[inline]
+    fn heads<C: Config>(params: &Params) -> u32 {
+        if C::SHAPE.is_over_keys { params.heads } else { 1 }
     }
 
     /// Starts the next block, if there is one, as a group of copies. What the panel leaves out becomes zeros.
     #[inline]
     unsafe fn start_next<C: Config>(&mut self) {
-        if let Some(block) = self.blocks.next() {
-            let (Params { panel, k, head_dim, .. }, WorkTile { sequence, kv_head, token, .. }) =
-                (self.params, self.tile);
-            let ((keys, squares), start) = (stage::<C>(block, self.warp), block * C::Block::N as u32);
-            for step in 0..C::Block::N / 16 {
-                let first = token / 16 + self.warp * C::SHAPE.fragments as u32;
-                for i in 0..C::SHAPE.fragments {
-                    let (from, is_held) = panel.locate(self.row, first + i as u32);
-                    arch::cp_async(square_at::<C>(squares, step, i), from, is_held);
-                }
-                self.row = panel.next_row(self.row, start / 16 + step as u32 + 1);
-            }
-            let first = k.row(sequence.batch, start, kv_head);
-            keys.copy_strided(Threads::all(32 * C::SHAPE.warps), *head_dim, first, k.row_stride, sequence.keys - start);
+        if !self.blocks.is_empty() {
+            let (Params { streamed, columns, .. }, sequence) = (self.params, self.tile.sequence);
+            let ((rows, squares), start) = (stage::<C>(self.turn, self.warp), self.blocks.start * C::Block::N as u32);
+            self.copy_squares::<C>(squares, start / 16);
+            let heads = Self::heads::<C>(self.params);
+            let first = streamed.row(sequence.batch, start, self.tile.kv_head * heads + self.head);
+            let threads = Threads::all(32 * C::SHAPE.warps);
+            rows.copy_strided(threads, *columns, first, streamed.row_stride, sequence.keys - start);
+            let is_last_head = !C::SHAPE.is_over_keys || self.head + 1 == heads;
+            self.head = if is_last_head { 0 } else { self.head + 1 };
+            self.blocks.start += is_last_head as u32;
+            self.turn += 1;
         }
         arch::cp_async_commit();
+    }
+
+    /// Copies the warp's squares of a block, whose `first` 16 rows have this number.
+    #[inline]
+    unsafe fn copy_squares<C: Config>(&mut self, to: u32, first: u32) {
+        let panel = &self.params.panel;
+        for step in 0..C::Block::N / 16 {
+            for i in 0..C::SHAPE.fragments {
+                let own = self.tile.token / 16 + self.warp * C::SHAPE.fragments as u32 + i as u32;
+                let (from, is_held) = match C::SHAPE.is_over_keys {
+                    true => panel.locate(panel.of_head(self.row, self.head), first + step as u32),
+                    false => panel.locate(self.row, own),
+                };
+                arch::cp_async(square_at::<C>(to, step, i), from, is_held);
+            }
+            if !C::SHAPE.is_over_keys {
+                self.row = panel.next_row(self.row, first + step as u32 + 1);
+            }
+        }
     }
 }

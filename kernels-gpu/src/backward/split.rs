@@ -41,6 +41,18 @@ impl Split {
         self.part_stride != 0
     }
 
+    /// The bytes of each number that the pass stores of a gradient.
+    pub fn gradient_bytes(&self) -> u32 {
+        if self.is_on() { 4 } else { 2 }
+    }
+
+    /// The tile and the part that a scheduled tile stands for, if lengths are not split.
+    #[inline]
+    pub(super) fn along_heads(&self, tile: WorkTile) -> (WorkTile, u32) {
+        let (head, part) = divide(tile.head, self.heads);
+        (WorkTile { head, kv_head: tile.kv_head * self.heads + part, ..tile }, part)
+    }
+
     /// From the first part's partial results to those of another.
     #[inline]
     pub(super) fn offset(&self, part: u32) -> u64 {

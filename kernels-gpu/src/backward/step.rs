@@ -60,7 +60,7 @@ impl<'a, C: Config> Fragment<'a, C> {
             let rows = &rows.load();
             note.set_source(params.dropout.source(rows, Self::first_head(params, rows)));
         }
-        if C::PASS.can_store_ds() && (C::HAS_BIAS || !drops) {
+        if C::PASS.can_fill_panel() && (C::HAS_BIAS || !drops) {
             let rows @ Rows { tile, first } = &rows.load();
             let head = params.panel.head_number(tile.sequence.batch, Self::first_head(params, rows), C::HAS_BIAS);
             note.set_panel_row(params.panel.row(head, (tile.token + first) / 16));
@@ -236,14 +236,15 @@ impl<'a, C: Config> Fragment<'a, C> {
     }
 
     #[inline]
-    pub fn stores_ds(&self) -> bool {
-        C::PASS.can_store_ds() && self.params.panel.is_on()
+    pub fn fills_panel(&self) -> bool {
+        C::PASS.can_fill_panel() && self.params.panel.is_on()
     }
 
-    /// Only if it [stores dS](Self::stores_ds).
+    /// Stores dS, or P in a pass without dS. Only if it [fills a panel](Self::fills_panel).
     #[inline]
-    pub unsafe fn store_ds(&self, ds: &LeftOperand<C>, block: Block) {
-        self.params.panel.store(self.note.panel_row(), block.head, block.start(), ds);
+    pub unsafe fn fill_panel(&self, ds: &LeftOperand<C>, p: &LeftOperand<C>, block: Block) {
+        let stored = if C::PASS.computes_ds() { ds } else { p };
+        self.params.panel.store(self.note.panel_row(), block.head, block.start(), stored);
     }
 
     #[inline]

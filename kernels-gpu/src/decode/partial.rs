@@ -56,7 +56,7 @@ pub struct Partial {
 }
 
 impl Partial {
-    pub const EMPTY: Self = Self { values: [0.0; 4], stats: MaxAndSum::EMPTY };
+    const EMPTY: Self = Self { values: [0.0; 4], stats: MaxAndSum::EMPTY };
 
     #[inline]
     fn from_bits(values: [u32; 4], max: u32, sum: u32) -> Self {
@@ -78,8 +78,7 @@ impl Partial {
     /// The semaphore orders this after [`Self::store`].
     #[inline]
     pub unsafe fn load(partial: u64, column: u32, value_dim: u32) -> Self {
-        let [max, sum, ..] = arch::load_fresh_x4(partial + 4 * value_dim as u64, true);
-        Self::from_bits(arch::load_fresh_x4(partial + 4 * column as u64, true), max, sum)
+        Self::load_if(true, partial, column, value_dim)
     }
 
     /// As [`Self::load`] if it `exists`, and otherwise an empty one.

@@ -20,6 +20,20 @@ pub trait Extent: Copy {
 #[derive(Clone, Copy)]
 pub struct N<const COUNT: usize>;
 
+/// Half of an extent, for a part of a tile in shared memory.
+#[derive(Clone, Copy)]
+pub struct Half<W>(W);
+
+impl<W: Extent> Extent for Half<W> {
+    const N: usize = W::N / 2;
+    type PerFragment<T: Copy> = W::PerFragment<T>;
+
+    #[inline]
+    fn repeat<T: Copy>(value: T) -> Self::PerFragment<T> {
+        W::repeat(value)
+    }
+}
+
 macro_rules! extents {
     ($($count:literal)*) => {$(
         impl Extent for N<$count> {

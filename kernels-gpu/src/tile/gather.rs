@@ -57,7 +57,7 @@ impl<E: Element, R: Extent, C: Extent> Shared<E, R, C> {
         // A lane's chunks lie 8 rows apart.
         let (first, per_panel) = (self.chunk(0, lane() / 4, 2 * (lane() % 4)), R::N as u32 / 8);
         // The kernels with the widest tiles leave their loading warps the fewest registers.
-        let at_once = (if C::N == 128 { CHUNKS_AT_ONCE } else { 2 }).min(per_panel as usize);
+        let at_once = (if C::N == 128 { CHUNKS_AT_ONCE } else { 2 }).min(1 << per_panel.trailing_zeros());
         let mut done = zero;
         while done < Self::PANELS * per_panel {
             let offset = |i: usize| self.row(done / per_panel, 8 * (done % per_panel + i as u32)) - self.row(0, 0);

@@ -11,7 +11,7 @@ mod warpgroup;
 pub mod widening;
 
 pub use element::{Bf16, E4m3, Element, F16, Storage};
-pub use fragment::{Accumulator, Extent, N, Operand, across_row, column, joined_order, transpose_square};
+pub use fragment::{Accumulator, Extent, Half, N, Operand, across_row, column, joined_order, transpose_square};
 pub use gather::RowAddresses;
 pub use global::{FLUSH_INTERVAL, GlobalRows};
 pub use pipeline::{Consumer, EmptyStage, FixupBarrier, Pipeline, Producer};

@@ -92,18 +92,6 @@ impl Producer {
         EmptyStage { address: self.pipeline.stage(count), barrier: self.pipeline.full(count) }
     }
 
-    /// Leaves the next stage to another producer.
-    #[inline]
-    pub fn skip(&mut self) {
-        self.filled += 1;
-    }
-
-    /// Whether the next item is an even or an odd one: 0 or 1.
-    #[inline]
-    pub fn turn(&self) -> u32 {
-        self.filled % 2
-    }
-
     /// As [`Self::acquire`], where two stages take turns in the same memory: the last item must have been released.
     ///
     /// # Safety

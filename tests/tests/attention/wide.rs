@@ -1,15 +1,16 @@
 //! Head dims above 256 without a cache, in both passes.
 
 use crate::{
-    backward::{self, any_training},
+    backward::{self, Training, any_training, by, split},
     case::{Case, Fp8, Mla, Values},
-    check::check_all,
+    check::{check_all, each},
     edge_cases,
     long_sums::long,
     masks::{Masks, any_masks},
     sweeps::sweep,
 };
-use ferroflash::DType;
+use anyhow::{Result, ensure};
+use ferroflash::{DType, Device, DqMethod, half::bf16};
 use ferroflash_tests::{Config, Suite};
 use proptest::{option, prelude::*, sample::select};
 
@@ -41,7 +42,21 @@ pub fn add(suite: &mut Suite, config: Config) {
     for (name, cases) in tables {
         suite.add(&format!("wide::{name}"), move |device| check_all(device, config, &cases));
     }
+    suite.add("wide::products_finish_the_gradients", move |device| products_finish_the_gradients(device, config));
     suite.add("wide::sweep", move |device| sweep(device, config, 21, any_wide_training, backward::check));
+}
+
+/// The second halves of dK and dV come from panels of dS and P, with whole tiles and with split ones.
+fn products_finish_the_gradients(device: &Device, config: Config) -> Result<()> {
+    let grouped = Case { heads: 4, kv_heads: 2, head_dim: 512, causal: true, ..Case::new(40, 150) };
+    let windowed = Case { head_dim: 264, window: (Some(30), Some(5)), softcap: Some(5.0), ..Case::new(150, 70) };
+    let cases = [split(grouped, [1, 1]), split(Case { dtype: DType::F16, ..grouped }, [2, 1]), windowed];
+    each(&cases.map(|case| by(DqMethod::StoredDs, case)), |case| {
+        let kernels = Training::<bf16>::new(device, config, &Case { dtype: DType::Bf16, ..*case })?.kernels()?;
+        let products = kernels.iter().filter(|name| name.ends_with("dkv_from_panel")).count();
+        ensure!(products == 2, "it runs on {kernels:?}");
+        backward::check(device, config, case)
+    })
 }
 
 fn any_wide_training(longest: usize) -> impl Strategy<Value = Case> {

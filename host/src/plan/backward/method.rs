@@ -2,7 +2,7 @@
 
 use super::panels::Panels;
 use super::pass::Pass;
-use super::split;
+use super::split::{self, WHOLE};
 use super::sums::Sums;
 use crate::plan::lists::Lists;
 use crate::plan::{kernel, launch};
@@ -18,6 +18,8 @@ pub(super) struct Method {
     pub dq: Dq,
     /// Where dS is stored only for the gradient of the bias.
     pub for_bias: Option<Panels>,
+    /// Where the pass for dV stores P, in the room that dS had.
+    pub for_dv: Option<Panels>,
 }
 
 /// A [`DqMethod`] with its plan.
@@ -41,7 +43,8 @@ impl Method {
 
     /// The room for the sums of dQ, or for a panel.
     pub fn bytes(&self) -> u64 {
-        if let Dq::Sums(sums) = &self.dq { sums.bytes() } else { self.panels().map_or(0, Panels::bytes) }
+        let panels = self.panels().into_iter().chain(&self.for_dv);
+        if let Dq::Sums(sums) = &self.dq { sums.bytes() } else { panels.map(Panels::bytes).max().unwrap_or(0) }
     }
 
     /// The room for lists, which the passes use one after another.
@@ -113,6 +116,7 @@ pub(super) fn choose(
         over_keys: [Some(over_keys), dv],
         dq: Dq::OwnPass,
         for_bias,
+        for_dv: None,
     };
 
     // The other methods refine no deltas. And the choice among them depends on the whole batch.
@@ -129,14 +133,17 @@ pub(super) fn choose(
         over_keys: [Some(pass), dv],
         dq,
         for_bias: None,
+        for_dv: None,
     };
     let ordered_adds = || {
         let (sums, pass) = Sums::new(problem, pass(Outputs::All, has_options)?.ok()?, &over_queries.load)?;
         Some(instead(pass, Dq::Sums(sums)))
     };
     let stored_ds = || {
-        let (panels, pass) = Panels::new(problem, limits, with_ds(true).ok()?, &over_queries.load)?;
-        Some(instead(pass, Dq::Panels(panels)))
+        let in_panels = |pass: Pass| Panels::new(problem, limits, pass.split(WHOLE), &over_queries.load);
+        let (panels, pass) = in_panels(with_ds(true).ok()?)?;
+        let (for_dv, storing_p) = dv.and_then(in_panels).unzip();
+        Some(Method { over_keys: [Some(pass), storing_p.or(dv)], for_dv, ..instead(pass, Dq::Panels(panels)) })
     };
     let other = match problem.options.overrides.dq {
         Some(DqMethod::OwnPass) => None,

@@ -4,6 +4,7 @@ mod dbias;
 mod method;
 mod panels;
 mod pass;
+mod product;
 mod split;
 mod sums;
 
@@ -85,8 +86,10 @@ impl BackwardPlan {
     pub fn launches(&self) -> impl Iterator<Item = (&'static str, u32, [u32; 2])> + use<> {
         let Method { over_queries, over_keys, dq, .. } = self.method;
         let passes = [matches!(dq, Dq::OwnPass).then_some(over_queries)].into_iter().chain(over_keys).flatten();
-        let product = self.method.panels().and_then(Panels::product_launch);
-        passes.map(|pass| (pass.kernel.kernel.name, pass.grid(), pass.parts)).chain(product)
+        let panels = [self.method.panels().copied(), self.method.for_dv].into_iter().flatten();
+        passes
+            .map(|pass| (pass.kernel.kernel.name, pass.grid(), pass.parts))
+            .chain(panels.flat_map(Panels::product_launches))
     }
 
     /// The bytes of what follows the row statistics: the partial gradients, the sums of dQ or a panel, the masks, the
@@ -174,6 +177,9 @@ impl BackwardPlan {
                     if omits_slope {
                         pass.launch(common, counter, queue)?;
                     }
+                }
+                _ if let Some(panels) = &self.method.for_dv => {
+                    panels.launch((pass, false), common, [0, room], queue, |_, _, _, _| Ok(()))?;
                 }
                 _ => pass.launch(common, counter, queue)?,
             }

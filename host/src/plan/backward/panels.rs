@@ -1,14 +1,14 @@
-//! A pass over keys that stores dS, one panel at a time, and what turns each panel into dQ or the gradient of the bias.
+//! A pass over keys that stores dS or P, one panel at a time, and what turns each panel into gradients.
 
 use super::pass::{Common, Pass};
+use super::product::Product;
 use super::split::{self, LAUNCH_ROWS, Load, Parts, WHOLE};
-use crate::plan::{kernel, launch, schedule};
-use crate::problem::{Limits, NARROW_DIM, Problem};
+use crate::plan::launch;
+use crate::problem::{Limits, Problem};
 use crate::queue::Queue;
 use crate::{Error, Result};
-use ferroflash_kernels::backward::{Panel, Params, product};
-use ferroflash_kernels::params::{Forward, Schedule, Tensor};
-use ferroflash_kernels::variants::{PRODUCT_KERNELS, ProductKernel};
+use ferroflash_kernels::backward::{Panel, Params, product::MOST_TERMS};
+use ferroflash_kernels::params::Schedule;
 
 /// The room for a panel and the pass's partial gradients, for each multiprocessor. It holds the dS of a tile of 128
 /// keys with 32k queries.
@@ -20,8 +20,10 @@ const MOST_PARTS: u32 = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Panels {
-    /// With the schedule of all heads. There is none if dQ has a pass of its own.
-    product: Option<(&'static ProductKernel, Schedule)>,
+    /// The product for dQ, unless that has a pass of its own or the panels hold P.
+    dq: Option<Product>,
+    /// The product in place of the pass's second slice.
+    rest: Option<Product>,
     /// Without its address.
     shape: Panel,
     /// The pass's (batch, head) pairs in all, and in each panel but the last.
@@ -44,20 +46,19 @@ impl Panels {
     /// Also splits the tiles of the `pass`, which are whole. Gives nothing if a head does not fit the room.
     pub fn new(problem: &Problem, limits: &Limits, pass: Pass, over_queries: &Load) -> Option<(Self, Pass)> {
         let sizes = &problem.sizes;
-        if sizes.seqlen_k > product::MOST_KEYS || sizes.seqlen_q > Panel::LONGEST {
+        let has_ds = pass.kernel.pass.computes_ds();
+        if sizes.seqlen_k > if has_ds { MOST_TERMS } else { Panel::LONGEST } || sizes.seqlen_q > Panel::LONGEST {
             return None;
         }
-        let product = PRODUCT_KERNELS.iter().find(|product| {
-            (product.kernel.family, product.format) == (pass.kernel.kernel.family, pass.kernel.format)
-                && product.shape.dim >= sizes.head_dim.min(NARROW_DIM)
-                && product.kernel.shared_bytes <= limits.shared_bytes_per_block
-        })?;
-        let product_schedule = schedule::cut(problem, product.shape.rows(), 0).ok()?;
-        let (group, resident) = (pass.load.heads, u64::from(kernel::resident_ctas(&product.kernel, limits)));
-        let product_load = Load { resident, ..*over_queries };
+        let dq = if has_ds { Some(Product::new(problem, limits, &pass, false, over_queries)?) } else { None };
+        let rest = pass.has_second_slice().then(|| Product::new(problem, limits, &pass, true, &pass.load)).flatten();
+        let group = pass.load.heads;
 
         let with_parts = |room: u64, parts: u32| {
             let (pass, pair_heads) = (pass.split([parts, 1]), group / parts);
+            let rest = rest.filter(|_| pair_heads as usize * sizes.seqlen_q <= MOST_TERMS);
+            let slices = if pass.has_second_slice() && rest.is_none() { 2 } else { 1 };
+            dq.or(rest)?;
             let bytes = problem.options.overrides.panel_bytes.unwrap_or(room.saturating_sub(pass.partial_bytes()));
             let (pairs, shape, unit) = (pass.schedule.pairs, shape(problem, &pass), unit(problem, &pass));
             let most = (bytes / (shape.head_bytes() * u64::from(pair_heads)).max(1)).min(pairs.into()) as u32;
@@ -66,14 +67,17 @@ impl Panels {
                     let rest = if pairs.is_multiple_of(panel_pairs) { 0 } else { of((pairs % panel_pairs).into()) };
                     u64::from(pairs / panel_pairs) * of(panel_pairs.into()) + rest
                 };
-                let [tiles, product_tiles] =
-                    [pass.schedule.pair_tiles, pair_heads * product_schedule.pair_tiles].map(u64::from);
-                let time = over_panels(&|pairs| pass.load.time_of(pairs * tiles, parts.into()) + PANEL_ROWS);
-                let product_time = over_panels(&|pairs| product_load.time_of(pairs * product_tiles, 1));
-                let product_scores = u128::from(product_time) * u128::from(product.shape.rows() as u64 * resident);
-                let (product, tiles) = (Some((product, product_schedule)), pass.schedule.pair_tiles);
+                let tiles = pass.schedule.pair_tiles;
+                let time = over_panels(&|pairs| {
+                    slices * pass.load.time_of(pairs * u64::from(tiles), parts.into()) + PANEL_ROWS
+                });
+                let scores = |product: Option<Product>, heads: u32, parts| {
+                    product.map_or(0, |own| own.scores(over_panels(&|pairs| own.time(pairs * u64::from(heads), parts))))
+                };
+                let product_scores = scores(dq, pair_heads, 1) + scores(rest, 1, parts);
                 Self {
-                    product,
+                    dq,
+                    rest,
                     shape,
                     pairs,
                     panel_pairs,
@@ -118,7 +122,8 @@ impl Panels {
             most => (whole_units(most.min(pairs.into()) as u32, unit(problem, &pass)), pair_tiles),
         };
         let panels = Self {
-            product: None,
+            dq: None,
+            rest: None,
             shape,
             pairs,
             panel_pairs,
@@ -154,10 +159,11 @@ impl Panels {
         self.pair_heads
     }
 
-    /// As [`BackwardPlan::launches`](super::BackwardPlan::launches), for the first panel's product.
-    pub fn product_launch(&self) -> Option<(&'static str, u32, Parts)> {
-        let (product, schedule) = self.product?;
-        Some((product.kernel.name, self.panel_pairs * self.pair_heads * schedule.pair_tiles, WHOLE))
+    /// As [`BackwardPlan::launches`](super::BackwardPlan::launches), for the first panel's products.
+    pub fn product_launches(self) -> impl Iterator<Item = (&'static str, u32, Parts)> {
+        [(self.rest, 1), (self.dq, self.pair_heads)].into_iter().filter_map(move |(product, heads)| {
+            product.map(|own| (own.kernel.kernel.name, self.panel_pairs * heads * own.schedule.pair_tiles, WHOLE))
+        })
     }
 
     /// Takes the addresses of the counters and of the panel, and calls `filled` with each panel, its heads and its rows.
@@ -183,33 +189,19 @@ impl Panels {
                     queue.zero(address, (self.bytes() / 4) as usize)?;
                 }
                 let schedule = pass.balanced(Schedule { first_pair, pairs, first_slot, pair_tiles, ..pass.schedule });
-                pass.run(Params { panel, schedule: pass.dealt(schedule, counter), ..params }, queue)?;
-                self.multiply(pass, common, (panel, params.scales[0]), [first_head, heads], queue)?;
+                let params = Params { panel, schedule: pass.dealt(schedule, counter), ..params };
+                if let Some(rest) = &self.rest {
+                    pass.run_first_slice(&params, queue)?;
+                    rest.launch_rest(pass, &params, queue)?;
+                } else {
+                    pass.run(params, queue)?;
+                }
+                self.dq.iter().try_for_each(|dq| dq.launch_dq(pass, common, &params, queue))?;
                 filled(panel, heads, rows, queue)?;
                 counter += 4;
             }
         }
         if omits_slope { Ok(()) } else { pass.combine(common, &params, queue) }
-    }
-
-    /// Queues the product, if there is one, for a panel of some heads.
-    fn multiply(
-        &self,
-        pass: &Pass,
-        Common { gradients, forward, .. }: &Common,
-        (panel, scale): (Panel, f32),
-        [first_pair, pairs]: [u32; 2],
-        queue: &mut impl Queue,
-    ) -> Result<()> {
-        let Some((product, schedule)) = self.product else { return Ok(()) };
-        let run_pairs = pass.schedule.run_pairs * self.pair_heads;
-        let schedule = Pass { sharing: None, ..*pass }.balanced(Schedule { first_pair, pairs, run_pairs, ..schedule });
-        let Forward { k, window, head_dim, .. } = **forward;
-        (0..head_dim).step_by(product.shape.dim).try_for_each(|first| {
-            let [k, dq] = [k, gradients.inputs[0]].map(|x| Tensor { address: x.address + 2 * u64::from(first), ..x });
-            let params = product::Params { panel, k, dq, schedule, window, scale, head_dim: head_dim - first };
-            queue.launch(&product.kernel, schedule.tiles(), &params)
-        })
     }
 }
 

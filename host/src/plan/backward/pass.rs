@@ -139,17 +139,26 @@ impl Pass {
         Schedule { counter: if gains { counter } else { 0 }, ..schedule }
     }
 
-    /// Queues the pass's own kernel, for each slice of its columns. The first has all that the statistics or a panel need.
+    /// Whether its gradient has more columns than one launch computes.
+    pub fn has_second_slice(&self) -> bool {
+        self.columns[0].max(self.columns[1]) > backward::Pass::MOST_COLUMNS as u32 && !self.only_refines_extremes
+    }
+
+    /// Queues the pass's own kernel, for the first slice of its columns. That has all that the statistics or a panel need.
+    pub fn run_first_slice(&self, params: &Params, queue: &mut impl Queue) -> Result<()> {
+        queue.launch(&self.kernel.kernel, params.schedule.tiles().min(self.max_grid), params)
+    }
+
+    /// Queues the pass's own kernel, for each slice of its columns.
     pub fn run(&self, params: Params, queue: &mut impl Queue) -> Result<()> {
-        let (kernel, grid) = (&self.kernel.kernel, params.schedule.tiles().min(self.max_grid));
-        queue.launch(kernel, grid, &params)?;
-        let first_column = backward::Pass::MOST_COLUMNS as u32;
-        if self.columns[0].max(self.columns[1]) <= first_column || self.only_refines_extremes {
+        self.run_first_slice(&params, queue)?;
+        if !self.has_second_slice() {
             return Ok(());
         }
-        let skipped = u64::from(first_column) * if params.split.is_on() { 4 } else { 2 };
+        let first_column = backward::Pass::MOST_COLUMNS as u32;
+        let skipped = u64::from(first_column * params.split.gradient_bytes());
         let gradients = params.gradients.map(|tensor| Tensor { address: tensor.address + skipped, ..tensor });
-        queue.launch(kernel, grid, &Params { first_column, gradients, panel: Default::default(), ..params })
+        self.run_first_slice(&Params { first_column, gradients, panel: Default::default(), ..params }, queue)
     }
 
     /// Also queues the kernel that writes the pass's lists.

@@ -151,9 +151,9 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             dp
         };
         let [mut ds, p] = fragment.differentiate(dots, dp, block, &mut gradients.first);
-        if fragment.stores_ds() {
+        if fragment.fills_panel() {
             fragment.clear_missing_rows(&mut ds);
-            fragment.store_ds(&ds, block);
+            fragment.fill_panel(&ds, &p, block);
         }
         if C::PASS.adds_dq() {
             fragment.clear_missing_rows(&mut ds);

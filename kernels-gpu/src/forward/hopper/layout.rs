@@ -64,7 +64,7 @@ impl<C: Config> Layout<C> {
     #[inline]
     pub unsafe fn init(&self) {
         let consumer_warps = C::VARIANT.warps;
-        let (loading_warps, loading_lanes) = if C::VARIANT.gathers { (5, 32) } else { (3, 1) };
+        let (loading_warps, loading_lanes) = if C::VARIANT.gathers { (5, 64) } else { (3, 1) };
         if arch::thread_idx() == 0 {
             self.keys().init(loading_lanes, consumer_warps);
             self.values().init(loading_lanes, consumer_warps);

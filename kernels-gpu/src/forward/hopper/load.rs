@@ -9,7 +9,7 @@ use crate::forward::{Wide, block_at};
 use crate::kernel::Family;
 use crate::params::{Forward, Maps};
 use crate::schedule::queue::{Job, Receiver};
-use crate::tile::{Extent, Producer, RowAddresses, any, lane, uniform};
+use crate::tile::{Extent, Half, Producer, RowAddresses, any, lane, uniform};
 use crate::work::WorkTile;
 use core::mem::offset_of;
 
@@ -54,26 +54,24 @@ pub unsafe fn values<C: Config>(params: &Forward, address: u64, layout: &Layout<
     }
 }
 
-/// Gathers every other block of the keys or of the values, as the `warp`th of four.
+/// Gathers half of each block of the keys or of the values, as the `warp`th of four. Sharing a block shortens the time
+/// from a stage's release until it is full again.
 #[inline]
 pub unsafe fn gathered<C: Config>(params: &Forward, layout: &Layout<C>, warp: u32) {
-    let (which, widens) = (warp % 2, params.fp8.widens != 0);
+    let (which, widens, first) = (warp % 2, params.fp8.widens != 0, warp / 2 * Half::<C::Keys>::N as u32);
     let mut jobs = Receiver::new(layout.jobs());
     let mut stages = Producer::new(if which == 0 { layout.keys() } else { layout.values() });
     while jobs.has_job(0) {
         for block in jobs.job().blocks.iter() {
-            if stages.turn() != warp / 2 {
-                stages.skip();
-                continue;
-            }
             let (job, (tensor, columns)) = (jobs.job(), params.cached(which));
-            let start = block_at::<C>(params, block) * C::Keys::N as u32;
+            let start = block_at::<C>(params, block) * C::Keys::N as u32 + first;
             let address = |_, row| job.tile.key_address_or_zero(&params.schedule.cache, &tensor, start + row);
-            let (rows, stage) = (RowAddresses::new::<C::Keys>(arch::opaque(lane()), address), stages.acquire());
-            if which == 0 {
+            let rows = RowAddresses::new::<Half<C::Keys>>(arch::opaque(lane()), address);
+            let stage = stages.acquire();
+            if warp == 0 {
                 job.request_next_at(block);
             }
-            let tile = KeyTile::<C>::at(stage.address).cast::<Wide<C>>();
+            let tile = KeyTile::<C>::at(stage.address).cast::<Wide<C>>().part::<Half<C::Keys>>(first);
             tile.start_gathering(&rows, columns, widens);
             arch::cp_async_commit();
             arch::cp_async_wait::<0>();
