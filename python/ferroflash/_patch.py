@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _HALVES = torch.float16, torch.bfloat16
 _patches: list["Patch"] = []
 # Restores PyTorch when the last patch goes.
 _undo = ExitStack()
+_is_counting = ContextVar("ferroflash.is_counting", default=True)
 
 
 class Patch:
@@ -104,7 +106,11 @@ def scaled_dot_product_attention(
             return out
     if type(attn_mask).__name__ == "CausalBias":  # It knows the function only by its public name.
         public = torch.nn.functional.scaled_dot_product_attention
-        return type(attn_mask).__torch_function__(public, (), arguments, options)  # type: ignore[union-attr]
+        _set_counting(False)  # It may call that again.
+        try:
+            return type(attn_mask).__torch_function__(public, (), arguments, options)  # type: ignore[union-attr]
+        finally:
+            _set_counting(True)
     return _ORIGINAL(*arguments, **options)
 
 
@@ -139,8 +145,13 @@ def _obstacle_of_settings(gpu: int | None) -> str:
 
 
 @_compat.once_when_compiled
+def _set_counting(is_on: bool) -> None:
+    _is_counting.set(is_on)
+
+
+@_compat.once_when_compiled
 def _count(reason: str) -> None:
-    for patch in _patches:
+    for patch in _patches if _is_counting.get() else ():
         if reason:
             patch.fallbacks[reason] += 1
         else:

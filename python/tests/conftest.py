@@ -1,5 +1,6 @@
 """Runs each test that takes `device` on the emulator and on a GPU."""
 
+import logging
 import os
 
 import pytest
@@ -18,6 +19,13 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def launches(caplog):
+    """Gives the number of passes that have run on our kernels."""
+    caplog.set_level(logging.DEBUG, "ferroflash")
+    return lambda: sum(record.name == "ferroflash" and "out [" in record.getMessage() for record in caplog.records)
 
 
 def pytest_configure(config):

@@ -154,3 +154,7 @@ def leave_process_group():
 
 def assert_equal(ours, expected):
     torch.testing.assert_close(ours, expected, atol=0, rtol=0)
+
+
+def assert_near(ours, expected):
+    assert (ours.float() - expected.float()).norm() < 0.02 * expected.float().norm()

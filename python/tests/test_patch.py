@@ -1,6 +1,5 @@
 """Code that calls PyTorch's attention, unedited, on our kernels."""
 
-import logging
 import subprocess
 import sys
 
@@ -12,23 +11,13 @@ from torch.nn.functional import scaled_dot_product_attention as imported_before
 
 import ferroflash
 from ferroflash import _aten, patch_torch
-from reference import assert_equal, compiled, ints, qkv, results_and_gradients
+from reference import assert_equal, assert_near, compiled, ints, qkv, results_and_gradients
 
 F = torch.nn.functional
 
 
-@pytest.fixture
-def launches(caplog):
-    caplog.set_level(logging.DEBUG, "ferroflash")
-    return lambda: sum(record.name == "ferroflash" and "out [" in record.getMessage() for record in caplog.records)
-
-
 def heads_first(device, **shape):
     return [x.transpose(1, 2) for x in qkv(device, kv_heads=4, **shape)]
-
-
-def assert_near(ours, expected):
-    assert (ours.float() - expected.float()).norm() < 0.02 * expected.float().norm()
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
@@ -52,11 +41,9 @@ def test_other_calls_go_to_pytorch_and_are_counted(device, launches):
     inputs, bias = heads_first(device), causal_lower_right(19, 37)
     wide = [x.float() for x in inputs]
     expected = F.scaled_dot_product_attention(*wide, bias)
-    with patch_torch(emulate=True):
-        assert_equal(F.scaled_dot_product_attention(*wide, bias), expected)
     with patch_torch(emulate=True) as patch:
-        for is_causal in (False, True):
-            F.scaled_dot_product_attention(*wide, is_causal=is_causal)
+        assert_equal(F.scaled_dot_product_attention(*wide, bias), expected)
+        F.scaled_dot_product_attention(*wide, is_causal=True)
         F.scaled_dot_product_attention(*heads_first(device, dim=520))
         with sdpa_kernel(SDPBackend.MATH):
             F.scaled_dot_product_attention(*inputs)

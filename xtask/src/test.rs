@@ -3,11 +3,12 @@
 use crate::{
     c, kernels,
     process::{Run, cargo, command, target},
-    tools::{oldest_torch_python, torch_python},
+    tools::{frameworks, oldest_torch_python, torch_python},
     wheel,
 };
 use anyhow::Result;
 use std::{
+    env,
     ffi::OsString,
     fs::{self, File},
     path::Path,
@@ -26,7 +27,7 @@ pub fn run() -> Result<()> {
 /// pytest keeps one core busy, so the two run side by side. The oldest one's report comes afterwards.
 fn both_pythons() -> Result<()> {
     let (unpacked, log) = (wheel::build()?.unpacked, target().join("oldest-pytest.log"));
-    let (mut recent, mut oldest) = (pytest(&torch_python()?, &unpacked), pytest(&oldest_torch_python()?, &unpacked));
+    let (mut recent, mut oldest) = (pytest(false, &unpacked)?, pytest(true, &unpacked)?);
     oldest.args(["python/tests", "-p", "no:cacheprovider"]).stdout(File::create(&log)?);
     let (recent, oldest) = rayon::join(|| recent.run(), || oldest.run());
     print!("{}", fs::read_to_string(log)?);
@@ -35,13 +36,15 @@ fn both_pythons() -> Result<()> {
 
 /// Runs pytest on the contents of a fresh wheel.
 pub fn python(is_oldest: bool, arguments: &[OsString]) -> Result<()> {
-    let python = if is_oldest { oldest_torch_python() } else { torch_python() };
-    pytest(&python?, &wheel::build()?.unpacked).args(arguments).run()
+    pytest(is_oldest, &wheel::build()?.unpacked)?.args(arguments).run()
 }
 
-fn pytest(python: &Path, package: &Path) -> Command {
+fn pytest(is_oldest: bool, package: &Path) -> Result<Command> {
+    let (python, frameworks) =
+        if is_oldest { (oldest_torch_python()?, None) } else { (torch_python()?, Some(frameworks()?)) };
+    let path = env::join_paths([package].into_iter().chain(frameworks.as_deref()))?;
     let mut pytest = command(python);
     // PyTorch's threads spin while they wait, which starves the emulator's on a small machine.
-    pytest.args(["-m", "pytest"]).env("PYTHONPATH", package).env("OMP_NUM_THREADS", "1");
-    pytest
+    pytest.args(["-m", "pytest"]).env("PYTHONPATH", path).env("OMP_NUM_THREADS", "1");
+    Ok(pytest)
 }

@@ -2,11 +2,11 @@
 
 use crate::{
     cache,
-    process::{Run, cargo, command, describe},
+    process::{Run, cargo, command, describe, root},
 };
 use anyhow::{Context, Result, ensure};
 use std::{
-    env,
+    env, fs,
     path::{Path, PathBuf},
 };
 
@@ -25,8 +25,19 @@ pub const NVDISASM: CudaTool = CudaTool { program: "nvdisasm", package: "cuda-nv
 
 const CBINDGEN: &str = "cbindgen@0.29.4";
 const PYTHON_PACKAGES: &[&str] = &["ruff==0.14.10", "mypy==1.19.1", "maturin==1.12.6"];
-const TORCH_PACKAGES: &[&str] =
-    &["python=3.12", "pytorch-cpu=2.13", "transformers=5.17", "matplotlib-base=3", "pytest=9", "pip"];
+const TORCH_PACKAGES: &[&str] = &[
+    "python=3.12",
+    "pytorch-cpu=2.13",
+    "torchvision=0.28=cpu*",
+    "transformers=5.17",
+    "scikit-learn=1",
+    "matplotlib-base=3",
+    "pytest=9",
+    "pip",
+];
+/// Installed beside vLLM, without their dependencies.
+const FRAMEWORKS: &[&str] =
+    &["diffusers==0.44.0", "importlib-metadata==8.*", "sentence-transformers==6.3.0", "timm==1.0.32", "zipp==3.*"];
 const OLDEST_TORCH_PACKAGES: &[&str] = &["python=3.10", "pytorch-cpu=2.7.0", "transformers=4.57.1", "pytest=9"];
 
 impl CudaTool {
@@ -100,7 +111,21 @@ pub fn torch_python() -> Result<PathBuf> {
     Ok(environment("torch", TORCH_PACKAGES)?.join("bin/python"))
 }
 
-/// The same with the oldest versions that the package supports.
+/// A folder for that interpreter's `PYTHONPATH`, with the frameworks that the package is tested in.
+pub fn frameworks() -> Result<PathBuf> {
+    let (python, script) = (torch_python()?, root().join("bench/vllm_site.py"));
+    let _lock = cache::lock(&cache::user_folder()?)?;
+    let folder = cache::user_folder()?.join("frameworks");
+    cache::ensure(&folder, (FRAMEWORKS, fs::read(&script)?), || {
+        cache::empty(&folder)?;
+        command(&python).arg(&script).arg(&folder).run()?;
+        let pip = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"];
+        command(&python).args(pip).arg(&folder).args(FRAMEWORKS).run()
+    })?;
+    Ok(folder)
+}
+
+/// As [`torch_python`], with the oldest versions that the package supports.
 pub fn oldest_torch_python() -> Result<PathBuf> {
     Ok(environment("oldest-torch", OLDEST_TORCH_PACKAGES)?.join("bin/python"))
 }

@@ -42,12 +42,14 @@ def attention(
     for name in others:
         if name in REFUSED and others[name] is not None:
             raise inexpressible(name)
+        if name == "read_index":
+            raise inexpressible("continuous batching in this version of transformers")
         selects = selects or (name in SELECTIONS and others[name] is not None)
     if output_attentions:
         raise ValueError('output_attentions=True needs attn_implementation="eager": ferroflash keeps no weights')
     dtype = value.dtype
     if dtype not in HALVES or query.dtype != dtype or key.dtype != dtype:
-        query, key, value = _in_half(query, key, value)
+        query, key, value = in_half(query, key, value)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     cap, sinks = softcap or 0.0, None if s_aux is None else s_aux.float()
     flag = getattr(module, "is_causal", None)
@@ -96,7 +98,7 @@ def _route(
     return route
 
 
-def _in_half(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def in_half(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     if dtype not in HALVES:

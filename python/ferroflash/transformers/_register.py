@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PretrainedC
 
 from ._admission import is_bystander, is_fit, note_part
 from ._attention import attention
+from ._continuous import PAGED, register_paged
 from ._flash_paths import keep_flash_paths
 from ._layer_tables import extend_layer_tables, switch_layers
 from ._mask import NEED_TENSORS, make_mask
@@ -28,6 +29,7 @@ def register() -> None:
     for name in (NAME, PUBLIC_NAME):
         AttentionInterface.register(name, attention)
         AttentionMaskInterface.register(name, make_mask)
+    register_paged(NAME)
     _rename_in_configs()
     _judge_sourceless_classes_by_their_bases()
     _check_on_construction()
@@ -37,7 +39,7 @@ def register() -> None:
 def _renamed(choice: Any) -> Any:
     if isinstance(choice, dict):
         return {key: _renamed(value) for key, value in choice.items()}
-    return NAME if choice == PUBLIC_NAME else choice
+    return {PUBLIC_NAME: NAME, PAGED + PUBLIC_NAME: PAGED + NAME}.get(choice, choice)
 
 
 def _with_sub_configs(config: Any) -> Iterator[Any]:
