@@ -66,12 +66,14 @@ pub struct Variant {
     pub fragments: usize,
     /// Whether the queries stay in registers.
     pub holds_queries: bool,
-    /// CTAs that a multiprocessor's registers must hold.
+    /// CTAs that a multiprocessor's registers must hold. With two, Hopper's consumers take one step at a time.
     pub blocks: u32,
     /// Whether it has the registers for a paged cache.
     pub reads_pages: bool,
     /// Whether a further warpgroup of Hopper's loads the keys and values with `cp.async`, and widens those in e4m3.
     pub gathers: bool,
+    /// Whether each CTA of Hopper's takes one split of one tile's keys.
+    pub splits: bool,
     /// Whether it applies dropout. One that takes custom masks also runs without.
     pub drops: bool,
     pub masking: Masking,
@@ -105,6 +107,11 @@ impl Variant {
         self.warps / 4
     }
 
+    /// The keys in a step of the fallback, which must fit the main loop's registers.
+    pub(crate) const fn fallback_keys(&self, family: Family) -> usize {
+        if matches!(family, Family::Sm90) && self.blocks == 2 { 16 } else { 32 }
+    }
+
     pub(crate) const fn softmax(self, max: MaxPolicy, row_sum: RowSum) -> Self {
         Self { max, row_sum, ..self }
     }
@@ -129,7 +136,11 @@ impl Variant {
         match family {
             Family::Sm90 => {
                 assert!(self.fragments == 1 && matches!(self.warps, 8 | 12), "two or three warpgroups of 64 rows");
-                assert!(self.blocks == 1 && self.stages >= 2 && self.query_stages >= 1, "one CTA with its stages");
+                assert!(self.stages >= 2 && self.query_stages >= 1, "too few stages");
+                let is_plain = !(is_fp8 || self.gathers || self.masking.is_custom());
+                assert!(is_plain || self.blocks == 1 && !self.splits, "only the plain kernel has these main loops");
+                let is_simple = self.warps == 8 && !(speculates || self.holds_queries || self.has_ping_pong);
+                assert!(self.blocks == 1 || self.blocks == 2 && is_simple, "two CTAs leave 104 registers a thread");
                 let sums_early = matches!(self.row_sum, RowSum::Vector | RowSum::Rounded);
                 assert!(!self.drops || sums_early, "the row sum must be taken before dropout");
                 assert!(!self.gathers || self.head_dim == self.value_dim, "the same code gathers keys and values");
@@ -144,7 +155,7 @@ impl Variant {
             Family::Sm80 => {
                 assert!(matches!(self.fragments, 1 | 2), "a warp holds one or two fragments");
                 assert!(self.stages == 2 && self.query_stages == 1, "cp.async is double-buffered");
-                assert!(!(is_fp8 || is_widened || speculates || self.has_ping_pong), "this needs wgmma");
+                assert!(!(is_fp8 || is_widened || speculates || self.has_ping_pong || self.splits), "this needs wgmma");
             }
         }
     }
@@ -170,5 +181,7 @@ pub(crate) trait Config {
     type HeadDim: Extent;
     type ValueDim: Extent;
     type Keys: Extent;
+    /// Those of [`Variant::fallback_keys`].
+    type FallbackKeys: Extent;
     type Queries: Extent;
 }

@@ -105,3 +105,26 @@ macro_rules! small_kernel {
         }
     };
 }
+
+/// Defines `KERNELS` for a small kernel that may start early on Hopper: for sm80 and then for sm90, that for f16 and
+/// that for bf16. `body` is generic over the type and over whether it is Hopper's, and `min_blocks` is for each family.
+macro_rules! prompt_kernels {
+    ($a:ident, $b:ident, $c:ident, $d:ident: $($rest:tt)*) => {
+        pub static KERNELS: [$crate::kernel::Kernel; 4] = [$a::KERNEL, $b::KERNEL, $c::KERNEL, $d::KERNEL];
+
+        prompt_kernels!(@one $a Sm80 F16 0 $($rest)*);
+        prompt_kernels!(@one $b Sm80 Bf16 0 $($rest)*);
+        prompt_kernels!(@one $c Sm90 F16 1 $($rest)*);
+        prompt_kernels!(@one $d Sm90 Bf16 1 $($rest)*);
+    };
+    (@one $name:ident $family:ident $element:ident $index:literal
+     $body:ident($params:ty); threads: $threads:expr, min_blocks: $min_blocks:expr) => {
+        mod $name {
+            use super::*;
+
+            entry!($name($params) = $body::<$crate::tile::$element, { $index == 1 }>;
+                family: $crate::kernel::Family::$family, threads: $threads, min_blocks: $min_blocks[$index],
+                shared_bytes: 0, purpose: $crate::kernel::Purpose::Product);
+        }
+    };
+}

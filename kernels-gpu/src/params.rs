@@ -7,6 +7,7 @@ pub use crate::{
     bias::Bias,
     divisor::Divisor,
     dropout::Dropout,
+    forward::hopper::TileSplits,
     mask::{BlockLists, BlockMap, CustomMask, Window},
     schedule::{Offsets, Schedule},
     score::ScoreMod,
@@ -65,6 +66,8 @@ pub struct Forward {
     /// Only kernels whose [`Masking`](crate::variants::Masking) has them read these.
     pub custom: CustomMask,
     pub bias: Bias,
+    /// Only Hopper's main kernels that [split](crate::variants::Variant::splits) read it.
+    pub splits: TileSplits,
 }
 
 /// What a kernel for e4m3 knows beyond the others.

@@ -5,8 +5,19 @@ use crate::tile::{Accumulator, Extent, column};
 use crate::work::{Rows, SharedRows};
 use core::f32::consts::LOG2_E;
 
-/// The softcap multiplies the error of [`quick_tanh`].
+/// The softcap multiplies the errors of [`quick_tanh`] and [`arch::tanh`].
 const LARGEST_QUICK_CAP: f32 = 512.0;
+const LARGEST_HARDWARE_CAP: f32 = 128.0;
+
+/// How a kernel takes the softcap's tanh. Each gives way to the precise one if the cap is too large for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tanh {
+    Precise,
+    /// An exponential and a reciprocal.
+    Quick,
+    /// One instruction, whose accuracy is known only on Hopper.
+    Hardware,
+}
 
 /// A logit is `scale` times a *score*. `scale` is positive, so the largest score has the largest logit. In the usual
 /// case a score is the dot product itself: scaling then fuses with the softmax's subtraction, and nothing here runs.
@@ -84,29 +95,29 @@ impl ScoreMod {
     ///
     /// # Safety
     /// The rows' tile is still in shared memory, and their slopes are readable.
-    #[inline]
-    pub(crate) unsafe fn apply<W: Extent, const PRECISE: bool>(
-        &self,
-        dots: &mut Accumulator<W>,
-        rows: SharedRows,
-        start: u32,
-    ) {
+    #[inline(always)]
+    pub(crate) unsafe fn apply<W: Extent>(&self, dots: &mut Accumulator<W>, rows: SharedRows, start: u32, tanh: Tanh) {
         if !self.is_active() {
             return;
         }
         dots.scale_rows([self.factor; 2]);
-        // Compared as an integer, the softcap stays in a uniform register.
-        let needs_precision =
-            if PRECISE { self.softcap.to_bits() as i32 > 0 } else { self.softcap > LARGEST_QUICK_CAP };
+        let needs_precision = match tanh {
+            // Compared as an integer, the softcap stays in a uniform register.
+            Tanh::Precise => self.softcap.to_bits() as i32 > 0,
+            Tanh::Quick => self.softcap > LARGEST_QUICK_CAP,
+            Tanh::Hardware => self.softcap > LARGEST_HARDWARE_CAP,
+        };
         // The fences keep ptxas from working on more scores at once than a main loop has registers for.
         if needs_precision {
             for fragment in dots.fragments_mut() {
                 *fragment = fragment.map(|x| self.softcap * precise_tanh(x));
-                if !PRECISE {
+                if tanh != Tanh::Precise {
                     arch::scheduling_fence(self.is_active - 1);
                 }
             }
-        } else if !PRECISE && self.is_capped() {
+        } else if tanh == Tanh::Hardware && self.is_capped() {
+            dots.update(|x, _, _| self.softcap * arch::tanh(x));
+        } else if tanh == Tanh::Quick && self.is_capped() {
             for (j, fragment) in dots.fragments_mut().iter_mut().enumerate() {
                 *fragment = fragment.map(|x| quick_tanh(x, self.softcap));
                 if j == 7 && W::N > 64 {
@@ -179,8 +190,7 @@ unsafe fn per_head(list: u64, head: u32) -> f32 {
     f32::from_bits(arch::load_global(list + 4 * head as u64))
 }
 
-/// `cap * tanh(x)`, within `3e-7 * cap`, and in one register. The hardware's tanh has 11 bits, too few for a logit of
-/// 50.
+/// `cap * tanh(x)`, within `3e-7 * cap`, and in one register.
 #[inline]
 fn quick_tanh(x: f32, cap: f32) -> f32 {
     arch::fma(arch::reciprocal(0.5 + arch::exp2(arch::fma(x, 2.0 * LOG2_E, -1.0))), -cap, cap)

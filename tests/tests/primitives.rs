@@ -164,6 +164,8 @@ fn scalar() -> Case {
                 Bits(a.to_bits() | b.to_bits() & !c.to_bits()),
                 Bits(u32::from_le_bytes([sign(a, 0), sign(a, 3), sign(b, 3), a.to_le_bytes()[1]])),
             ],
+            // Hopper's error, and the emulator's on top.
+            [a, a / 8.0, b / 16.0, c / 64.0].map(|x| Near(x.tanh(), 2e-5 * x.tanh().abs() + f32::MIN_POSITIVE)),
         ]
     })
 }

@@ -85,6 +85,12 @@ pub fn reciprocal(x: f32) -> f32 {
     flush(1.0 / flush(x))
 }
 
+/// `tanh.approx.f32`, rounded to 17 bits so that it errs about as much as Hopper's.
+#[inline]
+pub fn tanh(x: f32) -> f32 {
+    if x.is_nan() { x } else { f32::from_bits((x.tanh().to_bits() + 0x40) & !0x7f) }
+}
+
 #[inline(always)]
 fn pack(low: f32, high: f32, round: impl Fn(f32) -> u16) -> u32 {
     let half = |x: f32| u32::from(if x.is_nan() { NAN_16 } else { round(x) });

@@ -48,7 +48,13 @@ impl Decoder {
                 && decode.dim >= sizes.head_dim.max(sizes.value_dim)
                 && decode.kernel.shared_bytes <= limits.shared_bytes_per_block
         };
-        DECODE_KERNELS.iter().find(suits).map(Self::Narrow).ok_or_else(|| kernel::too_little_shared_memory(limits))
+        // Eight warps in one CTA leave half as many splits to merge as two CTAs would, but start each more slowly.
+        let has_few_sequences = sizes.batch * sizes.kv_heads <= limits.multiprocessors as usize;
+        let gains = has_few_sequences && !is_small(problem, limits, sizes.kv_heads) && !options.batch_invariant;
+        let wants_one_cta = options.overrides.decodes_in_one_cta.unwrap_or(gains);
+        let rank = |decode: &&DecodeKernel| (decode.dim, (decode.kernel.min_blocks == 1) != wants_one_cta);
+        let best = DECODE_KERNELS.iter().filter(suits).min_by_key(rank);
+        best.map(Self::Narrow).ok_or_else(|| kernel::too_little_shared_memory(limits))
     }
 
     pub fn entry(self) -> &'static Kernel {
@@ -92,7 +98,7 @@ impl Decoder {
     /// small, looking up pages, widening e4m3 or working through narrow heads.
     fn ranges(self, problem: &Problem, limits: &Limits, pairs: u32) -> u32 {
         let (sizes, sparse) = (&problem.sizes, limits.multiprocessors / pairs);
-        let is_small = sizes.batch.saturating_mul(sizes.seqlen_k) <= FEW_KEYS * sparse as usize;
+        let is_small = is_small(problem, limits, pairs as usize);
         let is_busy = |kernel: &DecodeKernel| {
             mean_queries(problem) << pack_log2(problem, ROWS as usize) > 16
                 || sizes.batch >= 4 * sparse as usize
@@ -105,7 +111,12 @@ impl Decoder {
     }
 }
 
-fn mean_queries(problem @ Problem { sizes, .. }: &Problem) -> usize {
+/// For sequences that each have so many (batch, head) `pairs`.
+fn is_small(Problem { sizes, .. }: &Problem, limits: &Limits, pairs: usize) -> bool {
+    sizes.batch.saturating_mul(sizes.seqlen_k) <= FEW_KEYS * (limits.multiprocessors as usize / pairs)
+}
+
+pub(super) fn mean_queries(problem @ Problem { sizes, .. }: &Problem) -> usize {
     if problem.offsets.is_some() { sizes.seqlen_q / sizes.batch.max(1) } else { sizes.seqlen_q }
 }
 

@@ -1,9 +1,11 @@
 //! Which kernel runs a problem.
 
 use super::schedule::{count_tiles, is_paged, is_uneven};
+use super::{launch, splits};
 use crate::problem::{Limits, Problem};
 use crate::{Arch, DType, Error, Result, Softmax};
 use ferroflash_kernels::arch::Format;
+use ferroflash_kernels::params::Window;
 use ferroflash_kernels::variants::{self, Family, ForwardKernel, Kernel, Masking, Role};
 
 /// The driver keeps this much of a multiprocessor's shared memory for each CTA.
@@ -14,6 +16,10 @@ const LONG: usize = 4096;
 const FEWEST_FOR_LARGE_TILES: usize = 1024;
 /// Below this length, smaller tiles waste enough less to win even in e4m3.
 const SHORT: usize = 2048;
+/// Up to so many keys for the mean query, two CTAs that take one step at a time beat one that overlaps its steps.
+const FEW_KEYS: usize = 640;
+/// A block's fixed cost there, in keys.
+const BLOCK_OVERHEAD: usize = 24;
 /// TMA keeps up with boxes of so many keys.
 const FEWEST_BOX_KEYS: usize = 8;
 
@@ -60,10 +66,12 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
             let width = forward.variant.head_dim + forward.variant.value_dim;
             (
                 forward.variant.gathers != wants_gathering(problem),
+                forward.role != Role::Split,
                 width,
                 (forward.variant.masking, forward.variant.drops),
                 resident_ctas(&forward.kernel, limits) < forward.kernel.min_blocks,
-                !matches!(forward.role, Role::Long | Role::Short),
+                !matches!(forward.role, Role::Long | Role::Short | Role::FewKeys),
+                if forward.role == Role::FewKeys { cost_of_blocks(problem, forward.variant.keys) } else { 0 },
                 forward.role != Role::Auto,
             )
         })
@@ -117,7 +125,10 @@ fn is_long(problem: &Problem, limits: &Limits) -> bool {
     let length = problem.sizes.seqlen_q.min(problem.sizes.seqlen_k);
     let waves = |rows| count_tiles(problem, rows, 0).div_ceil(limits.multiprocessors.max(1).into());
     let saves_time = || !is_uneven(problem) && length >= FEWEST_FOR_LARGE_TILES && 160 * waves(192) < 128 * waves(128);
-    is_dense(problem) && problem.options.window.0.is_none() && (length >= LONG || saves_time())
+    is_dense(problem)
+        && !has_few_keys(problem)
+        && problem.options.window.0.is_none()
+        && (length >= LONG || saves_time())
 }
 
 /// At head dim 64 the smaller tiles win only where a mask adds to the waste.
@@ -125,6 +136,30 @@ fn is_short(problem: &Problem) -> bool {
     let sizes = &problem.sizes;
     let gains = sizes.head_dim.max(sizes.value_dim) > 64 || is_uneven(problem);
     gains && is_dense(problem) && sizes.seqlen_q.max(sizes.seqlen_k) < SHORT
+}
+
+/// Whether a tile's start and end weigh more than overlapping its products gains.
+fn has_few_keys(problem: &Problem) -> bool {
+    let (sizes, Window { left, right }) = (&problem.sizes, launch::window(problem));
+    // Two CTAs for each multiprocessor would spread over those of the margin too.
+    if problem.options.sm_margin > 0 {
+        return false;
+    }
+    let seen = match (problem.offsets.is_some(), problem.cache.is_some()) {
+        (_, true) if problem.options.batch_invariant => return false,
+        // A packed sequence's bits must not depend on the others, so the lengths have no say. Encoders mostly pack
+        // short sequences, and causal models long ones.
+        (true, false) if right != 0 || sizes.head_dim.max(sizes.value_dim) <= 32 => return true,
+        (true, false) => usize::MAX,
+        (false, _) if right == 0 => sizes.seqlen_k - sizes.seqlen_q.min(sizes.seqlen_k) / 2,
+        _ => sizes.seqlen_k,
+    };
+    seen.min(left as usize + right as usize) <= FEW_KEYS
+}
+
+/// What a tile's blocks of so many `keys` cost, in keys. If tiles differ in length, the smallest blocks waste least.
+fn cost_of_blocks(problem: &Problem, keys: usize) -> usize {
+    if is_uneven(problem) { keys } else { problem.sizes.seqlen_k.div_ceil(keys) * (keys + BLOCK_OVERHEAD) }
 }
 
 fn is_dense(problem: &Problem) -> bool {
@@ -136,6 +171,8 @@ fn serves(role: Role, problem: &Problem, limits: &Limits) -> bool {
         Softmax::Auto if problem.dropout.is_some() => matches!(role, Role::Auto | Role::Vector),
         Softmax::Auto if role == Role::Long => is_long(problem, limits),
         Softmax::Auto if role == Role::Short => is_short(problem),
+        Softmax::Auto if role == Role::FewKeys => has_few_keys(problem),
+        Softmax::Auto if role == Role::Split => splits::pay(problem, limits),
         Softmax::Auto => matches!(role, Role::Auto | Role::Tensor),
         Softmax::Vector => role == Role::Vector,
         Softmax::Tensor => role == Role::Tensor,
@@ -145,7 +182,7 @@ fn serves(role: Role, problem: &Problem, limits: &Limits) -> bool {
 
 /// The most CTAs in a grid of tiles. Hopper's are persistent, and each takes many.
 pub(super) fn max_grid(kernel: &Kernel, limits: &Limits) -> u32 {
-    if kernel.family == Family::Sm90 { limits.multiprocessors.max(1) } else { u32::MAX }
+    if kernel.family == Family::Sm90 { limits.multiprocessors.max(1) * resident_ctas(kernel, limits) } else { u32::MAX }
 }
 
 /// The CTAs that a multiprocessor holds, up to as many as the kernel was tuned for.

@@ -57,6 +57,7 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
         },
         custom: Default::default(),
         bias: Default::default(),
+        splits: Default::default(),
     }
 }
 

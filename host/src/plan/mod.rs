@@ -13,6 +13,7 @@ mod masks;
 mod overrides;
 mod route;
 mod schedule;
+mod splits;
 mod tiles;
 mod transpose;
 mod wide;
@@ -50,6 +51,7 @@ enum Work {
 
 /// The launch that takes whole tiles.
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "planning must not allocate")]
 enum Main {
     Narrow(Tiles),
     Wide(WideTiles),

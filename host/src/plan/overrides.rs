@@ -11,7 +11,10 @@ pub struct Overrides {
     /// KV heads in the last L2 group.
     pub tail_heads: Option<u32>,
     /// The parts of each tile of a backward pass: at most so many along the heads, and so many along the length.
+    /// A forward kernel that splits takes the second.
     pub parts: Option<[u32; 2]>,
+    /// Whether decoding takes one large CTA for each multiprocessor, if there is such a kernel.
+    pub decodes_in_one_cta: Option<bool>,
     /// How a backward pass computes dQ, if the call allows that.
     pub dq: Option<DqMethod>,
     /// The most bytes of stored dS.

@@ -2,6 +2,7 @@
 
 use super::lists::{self, Lists, Tiling};
 use super::schedule::{self, LARGEST_PACK_LOG2, Sharing, is_uneven};
+use super::splits::Splits;
 use super::transpose::Transpose;
 use super::{kernel, maps};
 use crate::problem::{Limits, Problem};
@@ -11,8 +12,7 @@ use ferroflash_kernels::params::{Forward, Mapped, Maps, Schedule};
 use ferroflash_kernels::variants::{Family, ForwardKernel};
 
 /// The counter of tiles, the counter of redone rows, and padding.
-const WORKSPACE_WORDS: usize = 4;
-const COUNTER_BYTES: u64 = (WORKSPACE_WORDS * size_of::<u32>()) as u64;
+const COUNTER_BYTES: u64 = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiles {
@@ -22,6 +22,7 @@ pub(super) struct Tiles {
     /// Whether the tile scheduler is dynamic, with a counter in the workspace.
     is_dynamic: bool,
     counts_redone: bool,
+    splits: Option<Splits>,
     transpose: Option<Transpose>,
     lists: Option<Lists>,
 }
@@ -34,7 +35,8 @@ impl Tiles {
         let schedule = Schedule { fewest_queries, ..schedule::cut(problem, rows, pack_log2(problem, rows))? };
         let max_grid = kernel::max_grid(&forward.kernel, limits);
         // Where the softmax is the limit, CTAs run at speeds different enough to pay for the counter too.
-        let gains = is_uneven(problem) || forward.variant.head_dim == 64 || forward.variant.groups() == 3;
+        let gains = is_uneven(problem) || forward.variant.head_dim <= 64 || forward.variant.groups() == 3;
+        let splits = Splits::new(problem, limits, &forward.variant, &schedule);
         let is_dynamic = problem.options.overrides.draws_tiles.unwrap_or(gains && schedule.tiles() > max_grid);
         if is_dynamic && forward.kernel.family != Family::Sm90 {
             return Err(Error::unsupported("dealing tiles by", "a counter", "sm90"));
@@ -56,10 +58,11 @@ impl Tiles {
         let transpose = transposes.then(|| Transpose::new(problem, forward.variant.keys)).transpose()?;
         Ok(Self {
             forward,
-            grid: schedule.tiles().min(max_grid),
+            grid: splits.map_or(schedule.tiles().min(max_grid), |splits| splits.grid()),
             schedule,
             is_dynamic,
             counts_redone,
+            splits,
             transpose,
             lists,
         })
@@ -67,11 +70,16 @@ impl Tiles {
 
     pub fn workspace_bytes(&self) -> u64 {
         let transposed = self.transpose.map_or(0, |transpose| transpose.workspace_bytes());
-        (self.counter_bytes() + Lists::bytes(&self.lists)).saturating_add(transposed)
+        let rooms = self.splits.map_or(0, |splits| splits.room_bytes());
+        (self.counter_bytes() + Lists::bytes(&self.lists) + rooms).saturating_add(transposed)
     }
 
     fn counter_bytes(&self) -> u64 {
-        if self.is_dynamic || self.counts_redone { COUNTER_BYTES } else { 0 }
+        match self.splits {
+            Some(splits) => COUNTER_BYTES + splits.counter_bytes(),
+            None if self.is_dynamic || self.counts_redone => COUNTER_BYTES,
+            None => 0,
+        }
     }
 
     /// `params` gives the parameters for a schedule.
@@ -90,10 +98,11 @@ impl Tiles {
         let mut params = Forward {
             redone: if self.counts_redone { workspace + 4 } else { 0 },
             box_keys: kernel::box_keys(problem, keys),
+            splits: self.splits.map(|splits| splits.params(workspace + COUNTER_BYTES)).unwrap_or_default(),
             ..params(Schedule { counter: if self.is_dynamic { workspace } else { 0 }, ..self.schedule })
         };
         if self.counter_bytes() > 0 {
-            queue.zero(workspace, WORKSPACE_WORDS)?;
+            queue.zero(workspace, self.counter_bytes() as usize / size_of::<u32>())?;
         }
         params.custom = Lists::launch(&self.lists, params.custom, workspace + self.counter_bytes(), queue)?;
         let mut maps = Maps::default();

@@ -7,19 +7,20 @@ use crate::queue::Queue;
 use crate::raw::View;
 use crate::raw::shapes::expect;
 use crate::raw::validate::{descale, list, operand, writable};
-use crate::{DType, Error};
+use crate::{DType, Error, Limits};
 use ferroflash_kernels::append::slots::{KERNELS, Params};
 use ferroflash_kernels::append::{Caches, LARGEST_DIM};
 use ferroflash_kernels::params::Divisor;
+use ferroflash_kernels::variants::Kernel;
 
 pub(super) struct Plan {
     params: Params,
-    is_bf16: bool,
+    kernel: &'static Kernel,
     tokens: u32,
 }
 
 impl Plan {
-    pub fn new(new: &NewTokens<View>, k_cache: View, v_cache: Option<View>) -> Result<Self> {
+    pub fn new(new: &NewTokens<View>, k_cache: View, v_cache: Option<View>, limits: &Limits) -> Result<Self> {
         let (shape, of_cache, dtype) = (new.k.shape(), k_cache.shape(), new.k.dtype());
         let &[tokens @ ..0x8000_0000, heads @ 1..0x4000_0000, _] = shape else {
             return Err(Error::invalid("the shape of k", format_args!("{shape:?}"), "three axes: tokens, heads, dim"));
@@ -64,10 +65,11 @@ impl Plan {
             slots: slots as u32,
             page_size: Divisor::new(page_size.max(1) as u32),
         };
-        Ok(Self { params, is_bf16: dtype == DType::Bf16, tokens: tokens as u32 })
+        let kernel = &KERNELS[2 * usize::from(limits.compute_capability == (9, 0)) + usize::from(dtype == DType::Bf16)];
+        Ok(Self { params, kernel, tokens: tokens as u32 })
     }
 
     pub fn launch(&self, queue: &mut impl Queue) -> Result<()> {
-        queue.launch(&KERNELS[usize::from(self.is_bf16)], self.tokens, &self.params)
+        queue.launch_promptly(self.kernel, self.tokens, &self.params)
     }
 }

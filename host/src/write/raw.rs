@@ -8,7 +8,7 @@ use crate::{Result, emulated};
 impl Engine {
     /// Checks a write and loads its kernel, as [`Engine::preload`] does for a forward pass. It touches no tensor.
     pub fn preload_write_cache(&self, new: &NewTokens<View>, k_cache: View, v_cache: Option<View>) -> Result<()> {
-        let plan = Plan::new(new, k_cache, v_cache)?;
+        let plan = Plan::new(new, k_cache, v_cache, self.limits())?;
         preload!(self.backend, |queue| plan.launch(queue))
     }
 
@@ -23,7 +23,7 @@ impl Engine {
         v_cache: Option<View>,
         stream: Stream,
     ) -> Result<()> {
-        let plan = Plan::new(new, k_cache, v_cache)?;
+        let plan = Plan::new(new, k_cache, v_cache, self.limits())?;
         let read = [new.slot_mapping, new.k].into_iter().chain(new.v).chain(new.descales.into_iter().flatten());
         let written = [k_cache].into_iter().chain(v_cache);
         let views = read.map(|view| (view, false)).chain(written.map(|view| (view, true)));

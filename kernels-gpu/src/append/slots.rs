@@ -3,9 +3,8 @@
 use super::{Caches, Rotary, THREADS};
 use crate::arch;
 use crate::divisor::Divisor;
-use crate::kernel::Kernel;
 use crate::tensor::Tensor;
-use crate::tile::{Bf16, Element, F16};
+use crate::tile::Element;
 use crate::work::Slot;
 
 #[repr(C)]
@@ -23,16 +22,18 @@ pub struct Params {
     pub page_size: Divisor,
 }
 
-small_kernel!(write_slots_f16(Params) = kernel::<F16>; threads: THREADS, min_blocks: 4);
-small_kernel!(write_slots_bf16(Params) = kernel::<Bf16>; threads: THREADS, min_blocks: 4);
-
-/// The kernel for f16, then the one for bf16.
-pub static KERNELS: [Kernel; 2] = [write_slots_f16::KERNEL, write_slots_bf16::KERNEL];
+prompt_kernels!(sm80_write_slots_f16, sm80_write_slots_bf16, sm90_write_slots_f16, sm90_write_slots_bf16:
+    kernel(Params); threads: THREADS, min_blocks: [4, 4]);
 
 /// # Safety
 /// The tensors are aligned, the sources and the list readable, and the caches writable and apart from all else.
 #[inline]
-unsafe fn kernel<E: Element>(params: &Params, _: u64) {
+unsafe fn kernel<E: Element, const IS_HOPPER: bool>(params: &Params, _: u64) {
+    if IS_HOPPER {
+        // Decoding usually follows, and can fetch its lists meanwhile.
+        arch::allow_next_grid();
+        arch::wait_for_previous_grid();
+    }
     let token = arch::block_idx();
     let entry = params.list + (u64::from(token) << (2 + params.is_i64));
     let [number, high] = [arch::load_global(entry), arch::load_global_or(entry + 4, params.is_i64 != 0, 0)];

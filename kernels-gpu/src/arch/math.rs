@@ -25,6 +25,9 @@ instructions! {
     /// `1 / x`, to 1 ulp; subnormal numbers are zero.
     pub fn reciprocal(x: f32) -> f32 { pure!("rcp.approx.ftz.f32 {}, {};", x) }
 
+    /// PTX promises 11 bits, too few for a logit of 50. Hopper's is within 1.2e-5 of itself.
+    pub fn tanh(x: f32) -> f32 { pure!("tanh.approx.f32 {}, {};", x) }
+
     /// Two numbers rounded to f16, `low` in the low half.
     pub fn pack_f16(low: f32, high: f32) -> u32 { pure!("cvt.rn.f16x2.f32 {}, {}, {};", high, low) }
 

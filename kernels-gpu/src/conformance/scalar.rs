@@ -5,7 +5,7 @@ use crate::arch::*;
 use crate::kernel::{Family, Purpose};
 
 const THREADS: u32 = 64;
-pub const RECORDS: usize = 4;
+pub const RECORDS: usize = 5;
 
 entry!(conformance_scalar(Params) = run; family: Family::Sm80, threads: THREADS, min_blocks: 1, shared_bytes: 0,
     purpose: Purpose::Test);
@@ -25,5 +25,6 @@ unsafe fn run(params: &Params, _: u64) {
         out.put_floats(2, [exp2(a), log2(a), reciprocal(a), abs(a)]);
         let [x, y, z, _] = words;
         out.put(3, [pack_relu_f16(a, b), pack_relu_bf16(a, b), or_unless(x, y, z), permute(x, y, 0x1fb8)]);
+        out.put_floats(4, [a, a / 8.0, b / 16.0, c / 64.0].map(tanh));
     }
 }

@@ -1,10 +1,10 @@
 //! The main loop: the warps stream a split's keys and values, and each stores a partial result for its rows and keys.
 
-use super::{Config, KeyStage, ROWS, STAGES, THREADS, WARPS, partial};
+use super::{Config, KeyStage, ROWS, STAGES, partial};
 use crate::arch;
 use crate::mask::{Entry, Mask};
 use crate::params::Forward;
-use crate::score::ScoreMod;
+use crate::score::{ScoreMod, Tanh};
 use crate::softmax::OnlineSoftmax;
 use crate::split::Split;
 use crate::tile::{Accumulator, Extent, FLUSH_INTERVAL, N, Operand, Shared, Threads, uniform, warp, widening};
@@ -30,7 +30,7 @@ impl WarpLayout {
     pub unsafe fn new<C: Config>(tile: &WorkTile) -> Self {
         let rows = (tile.sequence.queries - tile.token).min(ROWS >> tile.pack_log2) << tile.pack_log2;
         let (warp, row_bits) = (warp(), (rows > 16) as u32 + (rows > 32) as u32);
-        let key_warps = (WARPS >> row_bits).min((C::Keys::N / C::Step::N) as u32);
+        let key_warps = (C::WARPS >> row_bits).min((C::Keys::N / C::Step::N) as u32);
         Self { rows, key_warps, first_row: 16 * (warp & ((1 << row_bits) - 1)), key_warp: warp >> row_bits, warp }
     }
 
@@ -67,7 +67,7 @@ pub unsafe fn attend<C: Config>(
     let start_loading = |block: u32| {
         if block < blocks.end {
             let listed = if C::IS_CUSTOM { params.custom.lists.block(block) } else { block };
-            stage(block).start_loading(THREADS, params, &WorkTile::load(address).0, Some(address), listed);
+            stage(block).start_loading(C::THREADS, params, &WorkTile::load(address).0, Some(address), listed);
         }
     };
     let finish_loading = || {
@@ -85,10 +85,11 @@ pub unsafe fn attend<C: Config>(
     let start_loading_queries = || {
         let source = |_, row| (tile.query_address(&params.q, tile.query(row)), row < warps.rows);
         // The usual tile is one fragment, and its latency counts.
-        if warps.rows <= 16 {
-            q.part::<N<16>>(0).copy_rows(Threads::all(THREADS), params.head_dim, source);
-        } else {
-            q.copy_rows(Threads::all(THREADS), params.head_dim, source);
+        let threads = Threads::all(C::THREADS);
+        match (warps.rows, C::WARPS) {
+            (..=16, 4) => q.part::<N<16>>(0).copy_rows(threads, params.head_dim, source),
+            (..=32, 8) => q.part::<N<32>>(0).copy_rows(threads, params.head_dim, source),
+            _ => q.copy_rows(threads, params.head_dim, source),
         }
     };
     start_loading(blocks.start);
@@ -137,7 +138,7 @@ pub unsafe fn attend<C: Config>(
                 continue;
             }
             let mut scores = dot_products::<C>(q, k);
-            score_mod.apply::<_, true>(&mut scores, mask.rows, start);
+            score_mod.apply(&mut scores, mask.rows, start, Tanh::Precise);
             if C::IS_CUSTOM && params.bias.exists() {
                 params.bias.add::<C::Element, _>(&mut scores, &mask.rows.load(), None, start);
             }

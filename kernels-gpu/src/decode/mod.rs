@@ -21,13 +21,13 @@ use attend::{WarpLayout, attend};
 
 /// The rows of a tile.
 pub const ROWS: u32 = 64;
-pub const THREADS: u32 = 32 * WARPS;
 /// The room for counters that each CTA needs.
 pub const COUNTER_BYTES: u64 = 16;
-const WARPS: u32 = ROWS / 16;
 const STAGES: u32 = 3;
 /// One CTA merges all splits of a tile, so more than about this many are slower.
 const MOST_SPLITS: u32 = 64;
+/// Up to so many blocks of keys take less time than merging their splits would.
+const FEW_BLOCKS: u32 = 3;
 
 /// The parameters of the decoding kernels.
 #[repr(C)]
@@ -49,6 +49,9 @@ pub struct Params {
 /// The compile-time choices of a decoding kernel.
 pub(crate) trait Config {
     const FAMILY: Family;
+    /// 4, which hold a tile's rows, or 8.
+    const WARPS: u32;
+    const THREADS: u32 = 32 * Self::WARPS;
     const IS_FP8: bool = Self::Cached::BYTES == 1;
     /// Whether it takes a custom mask and a bias.
     const IS_CUSTOM: bool;
@@ -68,24 +71,29 @@ type KeyStage<C> = Stage<<C as Config>::Cached, <C as Config>::Keys, <C as Confi
 
 /// The shared memory of a CTA: the stages, each warp's copy of the tile, and a word for the semaphore.
 pub(crate) const fn shared_bytes<C: Config>() -> u32 {
-    STAGES * KeyStage::<C>::BYTES + WARPS * WorkTile::BYTES + Semaphore::SHARED_BYTES
+    STAGES * KeyStage::<C>::BYTES + C::WARPS * WorkTile::BYTES + Semaphore::SHARED_BYTES
 }
 
 /// One thread of the kernel.
 ///
 /// # Safety
-/// The launch has [`THREADS`] and [`shared_bytes`], and one CTA for each range and (batch, head) pair. `params`
+/// The launch has [`Config::THREADS`] and [`shared_bytes`], and one CTA for each range and (batch, head) pair. `params`
 /// describes valid tensors and room for the partial results, and its schedule has tiles of [`ROWS`] rows.
 #[inline(always)]
 pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
     if C::FAMILY == Family::Sm90 {
+        params.forward.schedule.prefetch_lists();
         arch::wait_for_previous_grid();
         arch::allow_next_grid();
     }
     let Forward { schedule, window, custom, .. } = &params.forward;
     let mask = (window, C::IS_CUSTOM.then_some(&custom.lists));
-    let mut splits =
-        Splits::new(schedule, mask, &params.partition, [arch::block_idx(), C::Keys::N as u32, MOST_SPLITS, 0]);
+    let mut splits = Splits::new(
+        schedule,
+        mask,
+        &params.partition,
+        [arch::block_idx(), C::Keys::N as u32, MOST_SPLITS, FEW_BLOCKS, 0],
+    );
     while let Some(split) = splits.next() {
         work_on::<C>(params, &split);
         arch::sync_threads();
@@ -106,7 +114,10 @@ unsafe fn work_on<C: Config>(params: &Params, split: &Split) {
     let partial = |query, index: u32| first_partial(params, split, tile, query) + index as u64 * params.split_stride;
     for_each_part::<C>(forward, tile, warps.rows, |row, query, column| {
         let load = |key_warp| Partial::load_shared::<C::Dim>(warps.partial_address::<C>(key_warp, row), column);
-        let merged = Partial::merge::<{ WARPS as usize }>(warps.key_warps, score_mod, load);
+        let merged = match C::WARPS {
+            4 => Partial::merge::<4>(warps.key_warps, score_mod, load),
+            _ => Partial::merge::<8>(warps.key_warps, score_mod, load),
+        };
         if split.count == 1 {
             merged.epilogue::<C::Element, C::Cached>(forward, score_mod, C::IS_CUSTOM, (tile, query, column));
         } else {
@@ -133,7 +144,7 @@ unsafe fn for_each_part<C: Config>(forward: &Forward, tile: &WorkTile, rows: u32
         if query.exists & (column < forward.value_dim) {
             work(row, query, column);
         }
-        row += THREADS / per_row;
+        row += C::THREADS / per_row;
     }
     arch::sync_warp();
 }

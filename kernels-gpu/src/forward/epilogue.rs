@@ -1,20 +1,28 @@
 //! Writes a fragment's output and LSE.
 
 use super::fallback::Suspects;
+use super::hopper::Layout;
 use super::{Wide, output_scale, writes_bf16};
 use crate::arch;
 use crate::config::Config;
 use crate::params::Forward;
 use crate::softmax::{Output, RowResult, Softmax};
-use crate::tile::{Bf16, column};
-use crate::work::{Query, Rows};
+use crate::tile::{Bf16, GlobalRows, column};
+use crate::work::{Query, Rows, SharedRows};
 
 /// Normalises and stores this lane's rows, and returns those that the fallback must look at.
 ///
 /// # Safety
-/// The warp is converged, and `params` describes the tensors that `rows` are in.
+/// The warp is converged, and `params` describes the tensors that the rows are in. Their tile is still in shared
+/// memory.
 #[inline]
-pub unsafe fn epilogue<C: Config>(params: &Forward, rows: &Rows, softmax: &Softmax<C>, output: &Output<C>) -> Suspects {
+pub unsafe fn epilogue<C: Config>(
+    params: &Forward,
+    shared_rows: SharedRows,
+    softmax: &Softmax<C>,
+    output: &Output<C>,
+) -> Suspects {
+    let rows = &shared_rows.load();
     let (mut values, is_masked) = (output.values, params.window.fully_masked_rows(rows));
     let mut results = softmax.finish(output, params.window.key_ranges(rows), is_masked);
     RowResult::add_sinks(&mut results, &params.score_mod, rows);
@@ -23,10 +31,10 @@ pub unsafe fn epilogue<C: Config>(params: &Forward, rows: &Rows, softmax: &Softm
     let scale = |result: RowResult| if C::IS_SCALED && result.normaliser == 0.0 { 0.0 } else { scale };
     values.scale_rows(results.map(|result| result.normaliser * scale(result)));
     let out = rows.in_tensor(&params.out, params.value_dim);
-    if writes_bf16::<C>(params) {
-        out.store(&values.narrow::<Bf16>());
-    } else {
-        out.store(&values.narrow::<Wide<C>>());
+    let numbers = if writes_bf16::<C>(params) { values.narrow::<Bf16>().cast() } else { values.narrow::<Wide<C>>() };
+    match Layout::<C>::scratch(rows.first) {
+        Some(scratch) => GlobalRows { lane: shared_rows.opaque_lane(), ..out }.store_through(&numbers, scratch),
+        None => out.store(&numbers),
     }
     for row in 0..2 {
         store_lse(params, rows, rows.mine()[row], results[row].lse, out.wanted[row]);

@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::kernel::Family;
 use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
-use crate::score::ScoreMod;
+use crate::score::{ScoreMod, Tanh};
 use crate::softmax::{Scores, Softmax};
 use crate::tile::{Bf16, E4m3, Element, Extent, GlobalRows, Operand, Storage};
 use crate::work::{Rows, SharedRows, WorkTile};
@@ -77,6 +77,11 @@ unsafe fn visit<C: Config>(mask: &Mask, entry: Entry) -> Visit {
     if C::IS_CUSTOM { mask.visit::<C::Keys>(entry) } else { Visit::at(entry.0 * C::Keys::N as u32) }
 }
 
+/// The fastest that the kernel's GPUs can be trusted with.
+const fn tanh<C: Config>() -> Tanh {
+    if C::IS_HOPPER { Tanh::Hardware } else { Tanh::Quick }
+}
+
 /// In a kernel with a bias, turns the dot products with a block of keys into logits.
 ///
 /// # Safety
@@ -90,7 +95,7 @@ unsafe fn to_logits<C: Config>(
     start: u32,
 ) {
     if C::HAS_BIAS {
-        params.score_mod.apply::<_, false>(dots, rows, start);
+        params.score_mod.apply(dots, rows, start, tanh::<C>());
     }
     if is_biased::<C>(params) {
         stage.add(dots, &params.bias, rows, None::<fn(&Rows) -> u32>, start);
@@ -107,8 +112,12 @@ unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, visit: Visit, mask: &Mask, 
     if C::HAS_BIAS {
         mask.apply(dots, visit, Softmax::<C>::MASKED);
     } else if mask.is_partial::<C::Keys>(visit) | score_mod.is_active() {
-        score_mod.apply::<_, false>(dots, mask.rows, visit.start);
-        mask.apply(dots, visit, Softmax::<C>::MASKED);
+        score_mod.apply(dots, mask.rows, visit.start, tanh::<C>());
+        if C::IS_HOPPER {
+            mask.apply_by_bits(dots, visit, Softmax::<C>::MASKED);
+        } else {
+            mask.apply(dots, visit, Softmax::<C>::MASKED);
+        }
     }
 }
 

@@ -19,6 +19,7 @@ pub use window::Window;
 use crate::arch;
 use crate::tile::{Accumulator, Extent, column, uniform};
 use crate::work::{Rows, SharedRows};
+use core::hint::select_unpredictable;
 use visible::Visible;
 
 /// A block as one fragment's rows meet it.
@@ -198,6 +199,28 @@ impl<'a> Mask<'a> {
     #[inline(always)]
     pub unsafe fn apply<W: Extent>(&self, scores: &mut Accumulator<W>, visit: Visit, hidden: f32) {
         self.apply_to_part(scores, visit, 0, hidden)
+    }
+
+    /// As [`Self::apply`], and faster on wide blocks, but it takes every predicate: one instruction sets seven from a
+    /// row's bits, where comparisons wait for each other.
+    ///
+    /// # Safety
+    /// As [`Self::new`].
+    #[inline(always)]
+    pub unsafe fn apply_by_bits<W: Extent>(&self, scores: &mut Accumulator<W>, visit: Visit, hidden: f32) {
+        const { assert!(W::N <= 128, "a row's bits are one word") };
+        if self.custom.is_some() {
+            self.apply(scores, visit, hidden);
+        } else if self.is_partial::<W>(visit) {
+            let ranges = self.window.key_ranges(&self.rows.load());
+            for row in 0..2 {
+                let visible = ranges[row].entries_from((visit.start + column()) as i32);
+                for entry in 0..W::N / 4 {
+                    let score = scores.entry_mut(row, entry / 2 * 8 + entry % 2);
+                    *score = select_unpredictable(visible & 1 << entry != 0, *score, hidden);
+                }
+            }
+        }
     }
 
     /// As [`Self::apply`], for the block's columns from `first` on.

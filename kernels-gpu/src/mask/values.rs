@@ -34,7 +34,9 @@ impl Mask<'_> {
         if is_long | hides_keys {
             let exempt = if hides_keys { 0 } else { u32::MAX };
             let finite = |pair| pair & (exempt | !E::non_finite_halves(pair));
-            values.for_each(|j, v| add(output, j, add_fragment([0.0; 4], &p, v.map(|pairs| pairs.map(finite))), zero));
+            values.for_each(|j, v| {
+                add::<K, _>(output, j, add_fragment([0.0; 4], &p, v.map(|pairs| pairs.map(finite))), zero)
+            });
         }
         if hides_keys {
             let mut visible = Accumulator::<K>::zero();
@@ -44,14 +46,14 @@ impl Mask<'_> {
             let to_nan = |count: f32| select_unpredictable(count > 0.0, f32::NAN, 0.0);
             let visible = visible.narrow::<E>();
             let count = |v: RightFragment| add_fragment([0.0; 4], &visible, v.map(|pairs| pairs.map(non_finite)));
-            values.for_each(|j, v| add(output, j, count(v).map(to_nan), zero));
+            values.for_each(|j, v| add::<K, _>(output, j, count(v).map(to_nan), zero));
         }
     }
 }
 
 /// Adds to fragment `j` on the vector units, within the registers that the output has.
 #[inline]
-unsafe fn add<W: Extent>(output: &mut Accumulator<W>, j: usize, addend: [f32; 4], zero: u32) {
+unsafe fn add<K: Extent, W: Extent>(output: &mut Accumulator<W>, j: usize, addend: [f32; 4], zero: u32) {
     let fragment = &mut output.fragments_mut()[j];
     *fragment = core::array::from_fn(|i| fragment[i] + addend[i]);
     if W::N > 64 {
@@ -60,5 +62,8 @@ unsafe fn add<W: Extent>(output: &mut Accumulator<W>, j: usize, addend: [f32; 4]
         if (j + 1).is_multiple_of(512 / W::N) {
             arch::scheduling_fence(zero);
         }
+    } else if K::N == 16 && j == 3 {
+        // Only kernels with few registers take so few keys at a time.
+        arch::scheduling_fence(zero);
     }
 }

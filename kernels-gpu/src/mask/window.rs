@@ -18,6 +18,20 @@ pub(crate) struct KeyRange {
     pub last: i32,
 }
 
+impl KeyRange {
+    /// A bit for each of a lane's entries in a row of an accumulator, whose first entry is of this `key`: whether it is
+    /// in the range.
+    #[inline]
+    pub fn entries_from(self, key: i32) -> u32 {
+        // A lane has two of every eight columns.
+        let from = |first: i32| {
+            let columns = (first - key).max(0) as u32;
+            u32::MAX.unbounded_shl(columns / 8 * 2 + (columns % 8).min(2))
+        };
+        from(self.first) & !from(self.last + 1)
+    }
+}
+
 impl Window {
     /// A bound that no sequence reaches, and that overflows no position.
     pub const OPEN: i32 = 1 << 30;

@@ -149,6 +149,23 @@ impl Schedule {
         self.cache.with_keys(sequence, capacity)
     }
 
+    /// Brings the start of each list into L2. A small call otherwise waits for them one after another, since a model's
+    /// weights have pushed them out. That is safe while an earlier kernel may still write them.
+    ///
+    /// # Safety
+    /// The lists are readable.
+    #[inline]
+    pub(crate) unsafe fn prefetch_lists(&self) {
+        let sequence = lane().min(self.offsets.sequences.saturating_sub(1)) as u64;
+        for (list, stride) in
+            [(self.offsets.queries, 4), (self.cache.lengths, 4), (self.cache.table, self.cache.table_stride)]
+        {
+            if (list != 0) & (self.seqlen_k != 0) {
+                arch::prefetch(list + sequence * stride);
+            }
+        }
+    }
+
     #[inline]
     pub(crate) fn takes(&self, sequence: &Sequence) -> bool {
         (self.fewest_queries <= sequence.queries) & (sequence.queries <= self.most_queries)
@@ -175,19 +192,27 @@ pub(crate) struct TileScheduler {
     round: u32,
     /// The rounds in which a dynamic scheduler needs no counter.
     static_rounds: u32,
+    /// If not 0: so many adjacent CTAs share a tile, and take no other.
+    sharers: u32,
 }
 
 impl TileScheduler {
     #[inline]
     pub fn new() -> Self {
-        Self { round: 0, static_rounds: 1 }
+        Self { round: 0, static_rounds: 1, sharers: 0 }
     }
 
     /// One that takes even the first tile from the counter. A tile may then wait for any earlier one, since a CTA
     /// that has started has that.
     #[inline]
     pub fn in_order() -> Self {
-        Self { round: 0, static_rounds: 0 }
+        Self { round: 0, static_rounds: 0, sharers: 0 }
+    }
+
+    /// One that gives the same single tile to so many adjacent CTAs.
+    #[inline]
+    pub fn shared_by(ctas: u32) -> Self {
+        Self { sharers: ctas.max(1), ..Self::new() }
     }
 
     /// The CTA's next tile.
@@ -198,7 +223,9 @@ impl TileScheduler {
     pub unsafe fn next(&mut self, schedule: &Schedule, is_custom: bool) -> Option<WorkTile> {
         let [cta, ctas] = [arch::block_idx(), arch::grid_dim()];
         loop {
-            let number = if self.round >= self.static_rounds && schedule.counter != 0 {
+            let number = if self.sharers != 0 {
+                if self.round == 0 { divide(cta, self.sharers).0 } else { u32::MAX }
+            } else if self.round >= self.static_rounds && schedule.counter != 0 {
                 self.static_rounds * ctas + uniform(arch::atomic_add(schedule.counter, 1, lane() == 0))
             } else {
                 number_in_round(self.round, [cta, ctas])

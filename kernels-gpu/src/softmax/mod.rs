@@ -183,6 +183,27 @@ impl<C: Config> Softmax<C> {
         p.operand
     }
 
+    /// This lane's row maxes and its shares of the row sums, for merging splits.
+    #[inline]
+    pub fn state(&self) -> [f32; 4] {
+        let ([a, b], [c, d]) = (self.maxes(), self.sums());
+        [a, b, c, d]
+    }
+
+    /// Raises the row maxes to those of a split's [`Self::state`]. Nothing has been summed yet.
+    #[inline]
+    pub fn include_max(&mut self, state: [f32; 4]) {
+        self.max = [0, 1].map(|row| arch::max(self.max[row], state[row]));
+    }
+
+    /// Adds the row sums of a split whose max is included, and returns the factors on its output.
+    #[inline]
+    pub fn include_sums(&mut self, state: [f32; 4]) -> [f32; 2] {
+        let factors = self.factors([state[0], state[1]], self.maxes());
+        self.add_to_sums([0, 1].map(|row| state[2 + row] * factors[row]));
+        factors
+    }
+
     /// Ends the softmax of rows that see these `keys`. A row is not valid if its P is finite and its output is not.
     /// Under a custom mask, only its sum of 0 tells that a row is fully masked.
     ///

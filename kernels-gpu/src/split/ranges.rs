@@ -108,8 +108,9 @@ impl Workload<'_> {
 }
 
 impl<'a> Splits<'a> {
-    /// Measures the workload, and finds a `cta`'s range in it. No tile gets many more than `most_splits`. Where
-    /// the tiles are alike, a range may have `slack` more blocks so that it ends where they do.
+    /// Measures the workload, and finds a `cta`'s range in it. No tile gets many more than `most_splits`, and tiles of
+    /// `few_blocks` fit in a range. Where the tiles are alike, a range may have `slack` more blocks so that it ends
+    /// where they do.
     ///
     /// # Safety
     /// The warp is converged, the schedule's lists are readable, its tiles hold a power of two of tokens, and no
@@ -119,7 +120,7 @@ impl<'a> Splits<'a> {
         schedule: &'a Schedule,
         (window, lists): (&'a Window, Option<&'a BlockLists>),
         partition: &'a Partition,
-        [cta, block_keys, most_splits, slack]: [u32; 4],
+        [cta, block_keys, most_splits, few_blocks, slack]: [u32; 5],
     ) -> Self {
         let range = partition.pairs.divide(cta);
         let pair = cta - range * partition.pairs.value;
@@ -139,7 +140,8 @@ impl<'a> Splits<'a> {
         let total = arch::shuffle(end, 31) % Partition::MAX_WORKLOAD;
         let even_range = partition.ranges.divide(total + partition.ranges.value - 1);
         let longest = arch::redux_max(longest as i32) as u32;
-        let mut range_length = even_range.max(longest.div_ceil(most_splits)).max(1);
+        let mut range_length =
+            even_range.max(if longest <= few_blocks { longest } else { longest.div_ceil(most_splits) }).max(1);
         if slack > 0 && longest > 0 {
             range_length = aligned(range_length, [total, longest], slack);
         }

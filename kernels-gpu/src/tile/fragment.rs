@@ -174,6 +174,12 @@ impl<E: Storage, W: Extent> Operand<E, W> {
         Self(W::repeat([0; 2]), PhantomData)
     }
 
+    /// The same bits.
+    #[inline]
+    pub fn cast<T: Storage>(self) -> Operand<T, W> {
+        Operand(self.0, PhantomData)
+    }
+
     /// The inverse of [`Self::step`].
     #[inline]
     pub fn from_steps(step: impl Fn(usize) -> [u32; 4]) -> Self {

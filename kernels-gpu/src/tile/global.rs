@@ -23,6 +23,8 @@ pub struct GlobalRows {
 }
 
 impl GlobalRows {
+    pub const SCRATCH_BYTES: u32 = 1024;
+
     #[inline]
     pub fn only_if(self, wanted: [bool; 2]) -> Self {
         Self { wanted: [0, 1].map(|row| self.wanted[row] & wanted[row]), ..self }
@@ -35,6 +37,30 @@ impl GlobalRows {
         for quartet in 0..W::N / 32 {
             for row in 0..2 {
                 self.store_words(quartet, row, core::array::from_fn(|j| numbers.pairs()[4 * quartet + j][row]));
+            }
+        }
+    }
+
+    /// As [`Self::store`] in fewer instructions, through [`Self::SCRATCH_BYTES`] of shared memory. Those are 8 swizzled
+    /// rows of a panel, of which it leaves the first 32 columns alone. Needs sm_90.
+    ///
+    /// # Safety
+    /// See the type. Only this warp uses the other columns of the `scratch`, which is aligned to its size.
+    #[inline]
+    pub unsafe fn store_through<E: Element, W: Extent>(&self, numbers: &Operand<E, W>, scratch: u32) {
+        // Rows that are loaded together lie four apart, so that neither way has bank conflicts.
+        let place = |row: u32, chunk: u32| {
+            let row = row % 2 * 4 + row / 2;
+            scratch + 128 * row + 16 * ((4 + chunk) ^ row)
+        };
+        let (to, from) = (place(self.lane % 8, self.lane / 8), place(self.lane / 4, self.lane % 4));
+        for quartet in 0..W::N / 32 {
+            for row in 0..2 {
+                arch::sync_warp();
+                arch::stmatrix(to, core::array::from_fn(|j| numbers.pairs()[4 * quartet + j][row]));
+                arch::sync_warp();
+                let (address, wanted) = self.place(quartet, row);
+                arch::store_global_x4(address, arch::load_shared_x4(from), wanted);
             }
         }
     }

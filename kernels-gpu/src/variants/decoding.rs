@@ -20,9 +20,9 @@ pub struct DecodeKernel {
 }
 
 /// Defines `DECODE_KERNELS` from lines of `name: family, type of the queries, type of the cache, dim, keys in a block,
-/// keys in a step, masking;`.
+/// keys in a step, masking, warps if not 4;`.
 macro_rules! decode_kernels {
-    ($($name:ident: $family:ident, $element:ident, $cached:ident, $dim:literal, $keys:literal, $step:literal, $masking:ident;)*) => {
+    ($($name:ident: $family:ident, $element:ident, $cached:ident, $dim:literal, $keys:literal, $step:literal, $masking:ident $(, $warps:literal)?;)*) => {
         /// Narrowest first.
         pub static DECODE_KERNELS: &[DecodeKernel] = &[$($name::DECODE,)*];
 
@@ -40,6 +40,7 @@ macro_rules! decode_kernels {
 
             impl decode::Config for This {
                 const FAMILY: Family = Family::$family;
+                const WARPS: u32 = [$($warps,)? 4][0];
                 const IS_CUSTOM: bool = Masking::$masking.is_custom();
                 type Element = tile::$element;
                 type Cached = tile::$cached;
@@ -49,7 +50,8 @@ macro_rules! decode_kernels {
             }
 
             entry!($name(decode::Params) = decode::kernel::<This>;
-                family: Family::$family, threads: decode::THREADS, min_blocks: 2,
+                family: Family::$family, threads: <This as decode::Config>::THREADS,
+                min_blocks: 8 / <This as decode::Config>::WARPS,
                 shared_bytes: decode::shared_bytes::<This>(), purpose: crate::variants::Purpose::Product);
         })*
     };
@@ -62,6 +64,10 @@ decode_kernels! {
     sm90_decode_f16_d64: Sm90, F16, F16, 64, 128, 16, Window;
     sm90_decode_f16_d128: Sm90, F16, F16, 128, 64, 16, Window;
     sm90_decode_f16_d256: Sm90, F16, F16, 256, 32, 16, Window;
+    sm90_decode_bf16_d64_8_warps: Sm90, Bf16, Bf16, 64, 256, 16, Window, 8;
+    sm90_decode_bf16_d128_8_warps: Sm90, Bf16, Bf16, 128, 128, 16, Window, 8;
+    sm90_decode_f16_d64_8_warps: Sm90, F16, F16, 64, 256, 16, Window, 8;
+    sm90_decode_f16_d128_8_warps: Sm90, F16, F16, 128, 128, 16, Window, 8;
     sm80_decode_bf16_d64: Sm80, Bf16, Bf16, 64, 128, 16, Window;
     sm80_decode_bf16_d128: Sm80, Bf16, Bf16, 128, 64, 16, Window;
     sm80_decode_bf16_d256: Sm80, Bf16, Bf16, 256, 32, 16, Window;

@@ -14,6 +14,7 @@ pub(super) const HOPPER_128: Variant = Variant {
     blocks: 1,
     reads_pages: true,
     gathers: false,
+    splits: false,
     drops: false,
     masking: Masking::Window,
     stages: 2,
@@ -27,6 +28,7 @@ pub(super) const HOPPER_128: Variant = Variant {
 };
 pub(super) const HOPPER_64: Variant =
     Variant { head_dim: 64, value_dim: 64, holds_queries: true, stages: 3, ..HOPPER_128 };
+const HOPPER_32: Variant = Variant { head_dim: 32, value_dim: 32, ..HOPPER_64 };
 const HOPPER_64_LONG: Variant = Variant { warps: 12, holds_queries: false, ..HOPPER_64 };
 const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
 const HOPPER_192: Variant = Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, ..HOPPER_128 };
@@ -71,6 +73,22 @@ const fn masked(tiles: Variant) -> Variant {
 /// The further warpgroup takes some of the consumers' registers.
 const fn gathering(tiles: Variant) -> Variant {
     Variant { gathers: true, ..tiles }
+}
+
+/// Two CTAs on a multiprocessor, with blocks of so many `keys`.
+const fn stepwise(tiles: Variant, keys: usize, stages: u32) -> Variant {
+    Variant {
+        blocks: 2,
+        keys,
+        stages,
+        holds_queries: false,
+        has_ping_pong: false,
+        ..tiles.softmax(Conditional, Product)
+    }
+}
+
+const fn splitting(tiles: Variant) -> Variant {
+    Variant { splits: true, query_stages: 1, ..tiles }
 }
 
 /// The bias takes the shared memory of a stage.
@@ -118,6 +136,17 @@ forward_kernels! {
     sm90_f16_d192_128: hopper, F16, Auto, speculative(HOPPER_192_128, Rounded, 6);
     sm90_f16_d192: hopper, F16, Auto, speculative(HOPPER_192, Rounded, 2);
     sm90_f16_d256: hopper, F16, Auto, speculative(HOPPER_256, Rounded, 2);
+
+    sm90_bf16_d32_few_keys: hopper, Bf16, FewKeys, stepwise(HOPPER_32, 64, 4);
+    sm90_bf16_d64_few_keys: hopper, Bf16, FewKeys, stepwise(HOPPER_64, 64, 3).softmax(Conditional, Widened);
+    sm90_bf16_d64_few_keys_80: hopper, Bf16, FewKeys, stepwise(HOPPER_64, 80, 3);
+    sm90_bf16_d64_split: hopper, Bf16, Split, splitting(speculative(HOPPER_64, Widened, 2));
+    sm90_bf16_d128_split: hopper, Bf16, Split, splitting(speculative(HOPPER_128, Widened, 8));
+    sm90_f16_d32_few_keys: hopper, F16, FewKeys, stepwise(HOPPER_32, 64, 4);
+    sm90_f16_d64_few_keys: hopper, F16, FewKeys, stepwise(HOPPER_64, 64, 3).softmax(Conditional, Widened);
+    sm90_f16_d64_few_keys_80: hopper, F16, FewKeys, stepwise(HOPPER_64, 80, 3);
+    sm90_f16_d64_split: hopper, F16, Split, splitting(speculative(HOPPER_64, Widened, 2));
+    sm90_f16_d128_split: hopper, F16, Split, splitting(speculative(HOPPER_128, Widened, 8));
 
     sm90_e4m3_d64_vector: hopper, E4m3, Vector, FP8_64;
     sm90_e4m3_d64_tensor: hopper, E4m3, Tensor, speculative(FP8_64, Widened, 0);

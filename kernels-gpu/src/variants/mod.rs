@@ -27,6 +27,7 @@ macro_rules! forward_kernels {
                 type HeadDim = N<{ VARIANT.head_dim }>;
                 type ValueDim = N<{ VARIANT.value_dim }>;
                 type Keys = N<{ VARIANT.keys }>;
+                type FallbackKeys = N<{ VARIANT.fallback_keys($algorithm::FAMILY) }>;
                 type Queries = N<{ VARIANT.queries() }>;
             }
 
@@ -74,6 +75,10 @@ pub enum Role {
     Long,
     /// `auto`, for a dense batch of short sequences.
     Short,
+    /// `auto`, for tiles of few keys.
+    FewKeys,
+    /// `auto`, for few tiles of many keys.
+    Split,
     /// The ablation: it has the tiles of the `vector` kernel.
     Ablation,
     /// The tuning sweep.

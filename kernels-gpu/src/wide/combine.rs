@@ -8,35 +8,16 @@ use super::{Params, notes};
 use crate::arch;
 use crate::decode::Partial;
 use crate::divisor::divide;
-use crate::kernel::{Family, Kernel, Purpose};
 use crate::split::Split;
-use crate::tile::{Bf16, E4m3, Element, F16, lane, uniform, warp};
+use crate::tile::{E4m3, Element, lane, uniform, warp};
 
 pub const SLICES: u32 = 4;
 const THREADS: u32 = 256;
 /// The partial results that a lane loads at a time.
 const BATCH: u32 = 4;
 
-macro_rules! combine_kernels {
-    ($($name:ident: $family:ident, $element:ident;)*) => {
-        /// For sm80 and then for sm90: that for f16, and that for bf16.
-        pub static KERNELS: [Kernel; 4] = [$($name::KERNEL,)*];
-
-        $(mod $name {
-            use super::*;
-
-            entry!($name(Params) = kernel::<$element, { matches!(Family::$family, Family::Sm90) }>;
-                family: Family::$family, threads: THREADS, min_blocks: if matches!(Family::$family, Family::Sm90) { SLICES } else { 2 }, shared_bytes: 0, purpose: Purpose::Product);
-        })*
-    };
-}
-
-combine_kernels! {
-    sm80_merge_splits_f16: Sm80, F16;
-    sm80_merge_splits_bf16: Sm80, Bf16;
-    sm90_merge_splits_f16: Sm90, F16;
-    sm90_merge_splits_bf16: Sm90, Bf16;
-}
+prompt_kernels!(sm80_merge_splits_f16, sm80_merge_splits_bf16, sm90_merge_splits_f16, sm90_merge_splits_bf16:
+    kernel(Params); threads: THREADS, min_blocks: [2, SLICES]);
 
 /// # Safety
 /// It follows the kernel that has the same parameters, and may overlap that only if it `STARTS_EARLY`.

@@ -57,7 +57,7 @@ pub unsafe fn splits(params: &Params, cta: u32, keys: u32, has_lists: bool) -> S
         schedule,
         (window, has_lists.then_some(&custom.lists)),
         &params.decode.partition,
-        [cta, keys, MOST_SPLITS, SLACK],
+        [cta, keys, MOST_SPLITS, 0, SLACK],
     )
 }
 

@@ -6,7 +6,7 @@ use super::output::Ending;
 use super::{Config, Params};
 use crate::arch;
 use crate::mask::{Mask, Visit};
-use crate::score::ScoreMod;
+use crate::score::{ScoreMod, Tanh};
 use crate::softmax::OnlineSoftmax;
 use crate::tile::{Accumulator, E4m3, Extent, Operand, column};
 use crate::work::SharedRows;
@@ -61,7 +61,7 @@ impl<'a, C: Config> Scorer<'a, C> {
     #[inline(always)]
     pub unsafe fn probabilities(&mut self, mut scores: Accumulator<C::Keys>, block: &Block) -> (P<C>, [f32; 2]) {
         let (forward, rows, start) = (self.params.forward(), self.mask.rows, block.visit.start);
-        self.score_mod.apply::<_, true>(&mut scores, rows, start);
+        self.score_mod.apply(&mut scores, rows, start, Tanh::Precise);
         if C::SHAPE.is_general && forward.bias.exists() {
             forward.bias.add::<C::Element, _>(&mut scores, &rows.load(), None, start);
         }

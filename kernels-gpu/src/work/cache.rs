@@ -62,6 +62,12 @@ impl Cache {
         self.table != 0
     }
 
+    /// The same cache, for rare code. Otherwise whether it is paged would be held in a predicate through the kernel.
+    #[inline]
+    pub(crate) fn opaque(&self) -> Self {
+        Self { table: self.table + arch::opaque(0) as u64, ..*self }
+    }
+
     /// The slots that a sequence used before this call, which may be more than it has.
     ///
     /// # Safety

@@ -18,7 +18,7 @@ pub fn add(suite: &mut Suite, config: Config) {
         Softmax::Vector => &[Role::Vector],
         Softmax::Tensor => &[Role::Tensor],
         Softmax::TensorFull => &[Role::TensorFull],
-        _ => &[Role::Auto, Role::Long, Role::Short],
+        _ => &[Role::Auto, Role::Long, Role::Short, Role::FewKeys, Role::Split],
     };
     for kernel in lab::kernels().filter(|kernel| kernel.arch() == config.arch && roles.contains(&kernel.role())) {
         suite.add(&format!("kernel::{}", kernel.name()), move |device| runs(device, config, kernel));
@@ -29,6 +29,21 @@ pub fn add(suite: &mut Suite, config: Config) {
     if config.arch == Arch::Sm90 && config.is_auto() {
         suite.add("larger_tiles_change_no_bit", move |device| larger_tiles_change_no_bit(device, config));
     }
+}
+
+/// `case` on the stepwise loop and on the loop that splits its keys, which the planner keeps for some shapes. `turn`
+/// chooses among their kernels.
+pub fn on_special_loops(case: Case, turn: usize) -> [Case; 2] {
+    [Role::FewKeys, Role::Split].map(|role| {
+        let kernels: Vec<_> = lab::kernels().filter(|kernel| kernel.role() == role).collect();
+        let kernel = kernels[turn % kernels.len()];
+        let overrides = Overrides { kernel: Some(kernel.name()), parts: parts(kernel), ..case.overrides };
+        Case { dtype: kernel.dtype(), head_dim: kernel.variant().head_dim, overrides, ..case }
+    })
+}
+
+fn parts(kernel: Kernel) -> Option<[u32; 2]> {
+    kernel.variant().splits.then_some([1, 3])
 }
 
 /// At its full width, over more blocks of keys than it has stages.
@@ -48,7 +63,7 @@ fn runs(device: &Device, config: Config, kernel: Kernel) -> Result<()> {
             Masking::Custom => Masks { bias: None, ..Masks::every_kind() },
             Masking::Bias => Masks::every_kind(),
         },
-        overrides: Overrides { kernel: Some(kernel.name()), ..Overrides::default() },
+        overrides: Overrides { kernel: Some(kernel.name()), parts: parts(kernel), ..Overrides::default() },
         ..case
     };
     let cases = [

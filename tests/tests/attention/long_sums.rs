@@ -3,6 +3,7 @@
 use crate::{
     case::{Case, Fp8, Values},
     check::{Call, check_all},
+    kernels::on_special_loops,
 };
 use anyhow::{Result, ensure};
 use ferroflash::{Arch, DType, Device, Softmax, float8::F8E4M3, half::bf16};
@@ -18,6 +19,10 @@ pub fn add(suite: &mut Suite, config: Config) {
     let rising = Case { values: Values::Ramp { step: -6e-4 }, head_dim: 32, ..Case::new(3, 70_000) };
     if !config.is_auto() {
         let cases = [rising, Case { dtype: DType::F16, window: (Some(40_000), None), ..rising }];
+        suite.add("long_sums::flushes", move |device| check_all(device, config, &cases));
+    }
+    if config.arch == Arch::Sm90 && config.is_auto() {
+        let cases = on_special_loops(rising, 0);
         suite.add("long_sums::flushes", move |device| check_all(device, config, &cases));
     }
     if config.arch == Arch::Sm90 && config.softmax == Softmax::Vector {

@@ -4,6 +4,7 @@
 use crate::{
     case::{Case, Fp8, Values, with_types},
     check::{Call, Launch, bytes, each, trace},
+    kernels::on_special_loops,
 };
 use anyhow::{Context, Result, ensure};
 use ferroflash::{Arch, DType, Device, Element, Overrides, Softmax};
@@ -22,7 +23,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     let dominant = move |position, margin| with(Values::Dominant { position, margin });
     let deviation = move |deviation: f32| with(Values::Normal { qk: deviation.sqrt(), v: 1.0 });
     let (none, all) = (Some(0), Some(QUERIES));
-    let tables: [(&str, Vec<Trial>); 9] = [
+    let tables: [(&str, Vec<Trial>); 10] = [
         ("first_key_far_above", vec![(dominant(0, 60.0), none), (dominant(0, 120.0), all), (dominant(0, 1000.0), all)]),
         (
             "other_keys_far_above",
@@ -48,6 +49,11 @@ pub fn add(suite: &mut Suite, config: Config) {
                 (Case { softcap: Some(1e4), ..deviation(8.0) }, None),
             ],
         ),
+        // The cap multiplies the error of the tanh, of which a larger cap takes a better one.
+        (
+            "caps_in_use",
+            [50.0, 128.0, 512.0].map(|cap| (Case { softcap: Some(cap), ..deviation(cap / 3.0) }, None)).into(),
+        ),
         (
             "ordinary_rows",
             // Under the mask, some rows see no key in their first block, and some see none at all.
@@ -72,13 +78,16 @@ pub fn has_group_max(config: Config) -> bool {
     (config.arch, config.softmax) == (Arch::Sm80, Softmax::TensorFull)
 }
 
-/// `case` in bf16 and f16, and in e4m3 if there is a kernel. `turn` chooses the head dims.
+/// `case` in bf16 and f16, and in e4m3 if there is a kernel. `turn` chooses the kernels, and the head dims unless they are wide.
 pub fn types(config: Config, case: Case, turn: usize) -> Vec<Case> {
     let case = Case { overrides: Overrides { counts_redone: true, ..case.overrides }, ..case };
-    let dim = |skip: usize| [128, 64, 256][(turn + skip) % 3];
+    let dim = |skip: usize| if case.head_dim > 256 { case.head_dim } else { [128, 64, 256][(turn + skip) % 3] };
     let mut cases = vec![Case { head_dim: dim(0), ..case }, Case { head_dim: dim(1), dtype: DType::F16, ..case }];
     if config.arch == Arch::Sm90 && config.softmax != Softmax::TensorFull {
         cases.push(Case { head_dim: dim(2), fp8: Some(Fp8::UNSCALED), ..case });
+    }
+    if config.arch == Arch::Sm90 && config.is_auto() && case.splits.is_none() {
+        cases.extend(on_special_loops(case, turn));
     }
     cases
 }

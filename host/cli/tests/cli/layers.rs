@@ -55,7 +55,7 @@ fn run_names_the_flags_that_a_layer_needs() {
 fn the_ablation_runs_a_file_under_its_mask_with_the_kernel_of_auto() {
     let redone = |metadata: &[(&str, &str)], flags: &str| {
         let folder = layer(metadata);
-        let arguments = format!("bench --json --ablation --arch sm90 --head-dim 64 --seqlen 160 --input in {flags}");
+        let arguments = format!("bench --json --ablation --arch sm90 --head-dim 64 --seqlen 128 --input in {flags}");
         let report = ferroflash_in(folder.path(), &arguments).expect(0, &[]).json();
         let auto = report["cells"].as_array().unwrap().iter().find(|cell| cell["auto"] == true).unwrap();
         (auto["redone_in_files"].as_f64().unwrap() * LENGTH as f64).round() as usize

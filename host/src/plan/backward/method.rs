@@ -24,6 +24,7 @@ pub(super) struct Method {
 
 /// A [`DqMethod`] with its plan.
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "planning must not allocate")]
 pub(super) enum Dq {
     OwnPass,
     Sums(Sums),

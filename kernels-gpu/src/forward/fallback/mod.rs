@@ -12,6 +12,7 @@ use crate::arch;
 use crate::config::{Config, MaxPolicy};
 use crate::mask::{Mask, Visit};
 use crate::params::Forward;
+use crate::score::Tanh;
 use crate::softmax::{OnlineSoftmax, RowResult};
 use crate::tile::{Extent, any, column};
 use crate::work::{Rows, SharedRows};
@@ -78,23 +79,29 @@ pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, sus
 unsafe fn attend<C: Config>(params: &Forward, mask: &Mask, first_column: u32) -> (Output, [RowResult; 2]) {
     let (mut output, mut softmax) = (Output::zero(), OnlineSoftmax::new());
     let score_mod = &score_mod::<C>(params, &mask.rows.load().tile);
-    let mut block = mask.union.first as u32 / Keys::N as u32;
-    while (block * Keys::N as u32) as i32 <= mask.union.last {
-        let visit @ Visit { start, .. } = mask.visit_from::<Keys>(block * Keys::N as u32, true);
-        if !(C::IS_CUSTOM && visit.is_hidden::<Keys>()) {
+    let mut block = mask.union.first as u32 / Keys::<C>::N as u32;
+    while (block * Keys::<C>::N as u32) as i32 <= mask.union.last {
+        let visit @ Visit { start, .. } = mask.visit_from::<Keys<C>>(block * Keys::<C>::N as u32, true);
+        if !(C::IS_CUSTOM && visit.is_hidden::<Keys<C>>()) {
             // Addresses that were worked out once would hold registers throughout, which some kernels lack.
             arch::sync_warp();
             let (rows, lane, mask) = (&mask.rows.load(), mask.rows.opaque_lane(), &mask.reloaded());
             let mut scores = products::dot_products::<C>(params, rows, lane, start);
-            score_mod.apply::<_, true>(&mut scores, mask.rows, start);
+            score_mod.apply(&mut scores, mask.rows, start, Tanh::Precise);
             if is_biased::<C>(params) {
                 params.bias.add::<Wide<C>, _>(&mut scores, rows, None, start);
             }
             mask.apply(&mut scores, visit, f32::NEG_INFINITY);
             let (p, factors) = softmax.update::<Wide<C>, _>(scores, score_mod);
             let p = (with_dropout::<C, _, _>(params, mask.rows, start, p), factors);
-            let values = LoadedValues::load::<C>(params, rows, lane, start, first_column);
-            mask.add_product(&mut output, p, &values, visit, (true, 0));
+            let values = if Keys::<C>::N == 16 {
+                // There are no registers to start these loads during the softmax.
+                arch::scheduling_fence(params.zero);
+                LoadedValues::load::<C>(params, &mask.rows.load(), mask.rows.opaque_lane(), start, first_column)
+            } else {
+                LoadedValues::load::<C>(params, rows, lane, start, first_column)
+            };
+            mask.add_product(&mut output, p, &values, visit, (true, if Keys::<C>::N == 16 { params.zero } else { 0 }));
         }
         block += 1;
     }

@@ -53,7 +53,7 @@ pub unsafe fn unexplained_rows<C: Config>(
     while any((start <= mask.union.last) & (wanted[0] | wanted[1])) {
         let values: [_; LOADS as usize] = core::array::from_fn(|i| {
             let key = start as u32 + 32 * i as u32 + lane();
-            let row = tile.key_address(&params.schedule.cache, &params.v, key);
+            let row = tile.key_address(&params.schedule.cache.opaque(), &params.v, key);
             load_cached::<C>(params, row, first_column, key < tile.sequence.keys)
         });
         for pairs in values {

@@ -9,7 +9,7 @@ use crate::tile::{Accumulator, Element, Extent, N, Storage};
 use crate::work::Rows;
 
 /// Keys in one step.
-pub type Keys = N<32>;
+pub type Keys<C> = <C as Config>::FallbackKeys;
 /// The output's columns in one pass over the keys.
 pub type Columns = N<64>;
 /// Each lane loads 8 adjacent columns of V, so column `n` of fragment `j` is the output's column `8n + j`.
@@ -21,14 +21,15 @@ pub type Output = Accumulator<Columns>;
 /// # Safety
 /// The warp is converged, and `params` describes the tensors that the rows are in.
 #[inline]
-pub unsafe fn dot_products<C: Config>(params: &Forward, rows: &Rows, lane: u32, start: u32) -> Accumulator<Keys> {
+pub unsafe fn dot_products<C: Config>(params: &Forward, rows: &Rows, lane: u32, start: u32) -> Accumulator<Keys<C>> {
     let tile = &rows.tile;
     let queries = rows.mine().map(|query| tile.query_address(&params.q, query));
     let key = |j: usize| start + 8 * j as u32 + lane / 4;
-    let keys: [u64; Keys::N / 8] =
-        core::array::from_fn(|j| tile.key_address(&params.schedule.cache, &params.k, key(j)));
-    // Three warpgroups have fewer registers for loads that are under way.
-    let runs = if C::VARIANT.groups() == 3 { 1 } else { 2 };
+    let mut keys = Keys::<C>::repeat(0);
+    let keys = keys.as_mut();
+    (0..Keys::<C>::N / 8).for_each(|j| keys[j] = tile.key_address(&params.schedule.cache.opaque(), &params.k, key(j)));
+    // Three or four warpgroups have fewer registers for loads that are under way.
+    let runs = if C::IS_HOPPER && C::VARIANT.groups() * C::VARIANT.blocks > 2 { 1 } else { 2 };
     let (mut scores, mut first_column) = (Accumulator::zero(), 0);
     while first_column < params.head_dim {
         for run in 0..runs {
@@ -36,7 +37,7 @@ pub unsafe fn dot_products<C: Config>(params: &Forward, rows: &Rows, lane: u32, 
             let exists = at < params.head_dim;
             let [upper, lower] =
                 queries.map(|query| C::Element::load_wide(query + (C::Element::BYTES * at) as u64, exists));
-            for j in 0..Keys::N / 8 {
+            for j in 0..Keys::<C>::N / 8 {
                 let k = load_cached::<C>(params, keys[j], at, (key(j) < tile.sequence.keys) & exists);
                 let d = &mut scores.fragments_mut()[j];
                 for i in [0, 2] {
@@ -55,7 +56,7 @@ pub unsafe fn dot_products<C: Config>(params: &Forward, rows: &Rows, lane: u32, 
 }
 
 /// This lane's share of a step's values: of each 16 keys, 8 columns of four.
-pub struct LoadedValues([[[u32; 4]; 4]; Keys::N / 16]);
+pub struct LoadedValues([[[u32; 4]; 4]; 2]);
 
 impl LoadedValues {
     /// # Safety
@@ -65,15 +66,18 @@ impl LoadedValues {
         let (tile, at) = (&rows.tile, first_column + lane / 4 * 8);
         Self(core::array::from_fn(|step| {
             [0, 1, 8, 9].map(|offset| {
+                if 16 * step >= Keys::<C>::N {
+                    return [0; 4];
+                }
                 let key = start + 16 * step as u32 + lane % 4 * 2 + offset;
-                let row = tile.key_address(&params.schedule.cache, &params.v, key);
+                let row = tile.key_address(&params.schedule.cache.opaque(), &params.v, key);
                 load_cached::<C>(params, row, at, (key < tile.sequence.keys) & (at < params.value_dim))
             })
         }))
     }
 }
 
-impl<E: Element> RightOperand<E, Keys> for LoadedValues {
+impl<E: Element, K: Extent> RightOperand<E, K> for LoadedValues {
     #[inline(always)]
     unsafe fn for_each(&self, mut visit: impl FnMut(usize, RightFragment)) {
         for j in 0..Columns::N / 8 {

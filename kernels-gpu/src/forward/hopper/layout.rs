@@ -6,7 +6,7 @@ use crate::config::{Config, RowSum};
 use crate::forward::{BiasTile, bias_bytes};
 use crate::schedule::queue;
 use crate::softmax::SecondLevel;
-use crate::tile::{Extent, FixupBarrier, N, Pipeline, Shared, Warpgroup};
+use crate::tile::{Extent, FixupBarrier, GlobalRows, N, Pipeline, Shared, Warpgroup};
 use core::marker::PhantomData;
 
 pub type QueryTile<C> = Shared<<C as Config>::Element, N<64>, <C as Config>::HeadDim>;
@@ -19,6 +19,9 @@ pub type TransposedTile<C> = Shared<<C as Config>::Element, <C as Config>::Value
 type OnesPanel<C> = Shared<<C as Config>::Element, <C as Config>::Keys, N<64>>;
 /// The ones for a product of their own, or after each panel of transposed values.
 type OnesTile<C> = Shared<<C as Config>::Element, N<8>, N<64>>;
+
+/// The shared memory that a CTA can have.
+const MOST_BYTES: u32 = 227 * 1024;
 
 /// The pipelines of a CTA: keys, values, each warpgroup's queries, and the tiles to work on. Also the bias and the
 /// [`SecondLevel`].
@@ -33,6 +36,8 @@ impl<C: Config> Layout<C> {
 
     const IS_WIDENED: bool = matches!(C::VARIANT.row_sum, RowSum::Widened);
     const HAS_ONES_TILE: bool = matches!(C::VARIANT.row_sum, RowSum::Product);
+    /// A widened product reads only the first columns of its ones, so the others serve as scratch.
+    const SHARES_SCRATCH: bool = Self::IS_WIDENED && !C::IS_FP8;
     const VALUE_STAGE: u32 = if C::IS_FP8 {
         TransposedTile::<C>::BYTES + Self::IS_WIDENED as u32 * TransposedTile::<C>::PANELS * OnesTile::<C>::BYTES
     } else {
@@ -42,7 +47,12 @@ impl<C: Config> Layout<C> {
     const VALUES: u32 = Self::STAGES * KeyTile::<C>::BYTES;
     const QUERIES: u32 = Self::VALUES + Self::STAGES * Self::VALUE_STAGE;
     const ONES: u32 = Self::QUERIES + C::VARIANT.groups() * Self::QUERY_STAGES * QueryTile::<C>::BYTES;
-    const BIAS: u32 = Self::ONES + Self::HAS_ONES_TILE as u32 * OnesTile::<C>::BYTES;
+    const SCRATCH: u32 = Self::ONES + Self::HAS_ONES_TILE as u32 * OnesTile::<C>::BYTES;
+    const SCRATCH_BYTES: u32 = C::VARIANT.warps * GlobalRows::SCRATCH_BYTES;
+    /// The queue and the barriers take less than the last term.
+    const HAS_SCRATCH: bool = !Self::SHARES_SCRATCH
+        && Self::SCRATCH + Self::SCRATCH_BYTES + bias_bytes::<C>() + SecondLevel::<C>::BYTES + 512 <= MOST_BYTES;
+    const BIAS: u32 = Self::SCRATCH + Self::HAS_SCRATCH as u32 * Self::SCRATCH_BYTES;
     const SECOND_LEVEL: u32 = Self::BIAS + bias_bytes::<C>();
     const JOBS: u32 = Self::SECOND_LEVEL + SecondLevel::<C>::BYTES;
     const KEY_BARRIERS: u32 = Self::JOBS + queue::SLOTS * queue::SLOT_BYTES;
@@ -65,11 +75,13 @@ impl<C: Config> Layout<C> {
     pub unsafe fn init(&self) {
         let consumer_warps = C::VARIANT.warps;
         let (loading_warps, loading_lanes) = if C::VARIANT.gathers { (5, 64) } else { (3, 1) };
+        // The stepwise loop releases its stages by lane.
+        let releases = if C::VARIANT.blocks == 2 { 32 } else { 1 };
         if arch::thread_idx() == 0 {
-            self.keys().init(loading_lanes, consumer_warps);
-            self.values().init(loading_lanes, consumer_warps);
+            self.keys().init(loading_lanes, releases * consumer_warps);
+            self.values().init(loading_lanes, releases * consumer_warps);
             for group in 0..C::VARIANT.groups() {
-                self.queries(group).init(1, 4);
+                self.queries(group).init(1, releases * 4);
             }
             // The loading warps follow the queue too.
             self.jobs().init(1, 32 * (consumer_warps + loading_warps));
@@ -107,6 +119,14 @@ impl<C: Config> Layout<C> {
     #[inline]
     pub fn bias(first_row: u32) -> BiasTile<C> {
         BiasTile::<C>::of(arch::shared_base() + Self::BIAS, first_row)
+    }
+
+    /// Where the warp whose rows start at `first_row` turns its output around, if the variant has room for that.
+    #[inline]
+    pub fn scratch(first_row: u32) -> Option<u32> {
+        let first = if Self::SHARES_SCRATCH { Self::VALUES + ValueTile::<C>::BYTES } else { Self::SCRATCH };
+        (C::IS_HOPPER && (Self::SHARES_SCRATCH || Self::HAS_SCRATCH))
+            .then(|| arch::shared_base() + first + first_row / 16 * GlobalRows::SCRATCH_BYTES)
     }
 
     /// A consumer thread's part of the second level.

@@ -151,7 +151,8 @@ pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout
                 prefetch_block::<C>(params, address, &tile, blocks.first());
             }
         }
-        is_ahead = C::VARIANT.query_stages == 1 || params.schedule.counter != 0;
+        // With two CTAs, the stages reach far enough ahead.
+        is_ahead = C::VARIANT.blocks == 1 && (C::VARIANT.query_stages == 1 || params.schedule.counter != 0);
         for group in 0..C::VARIANT.groups() {
             let stage = pipelines[group as usize].acquire();
             if arch::elect_one() {

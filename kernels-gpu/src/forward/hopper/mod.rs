@@ -7,8 +7,10 @@ mod bias;
 mod consumer;
 mod layout;
 mod load;
+mod splits;
 
 pub use layout::Layout;
+pub use splits::TileSplits;
 
 use crate::arch;
 use crate::config::Config;
@@ -54,6 +56,12 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
             2 => load::queries(params, address, &layout),
+            _ if C::VARIANT.splits => {
+                let scheduler = TileScheduler::shared_by(params.splits.most);
+                queue::run_scheduler(scheduler, (&params.schedule, false), layout.jobs(), |tile| {
+                    params.splits.job(tile, super::key_blocks::<C>(params, &tile))
+                })
+            }
             _ => queue::run_scheduler(TileScheduler::new(), (&params.schedule, C::IS_CUSTOM), layout.jobs(), |tile| {
                 Some((queue::Job { tile, blocks: super::key_blocks::<C>(params, &tile) }, 0))
             }),
@@ -64,11 +72,20 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
     } else {
         match C::VARIANT.groups() {
             2 if C::VARIANT.gathers => arch::claim_registers::<224>(),
+            2 if C::VARIANT.blocks == 2 => arch::claim_registers::<104>(),
             2 => arch::claim_registers::<240>(),
             _ => arch::claim_registers::<160>(),
         }
         let group = Warpgroup::join(warp / 4 - 1, C::VARIANT.groups(), C::VARIANT.has_ping_pong);
         let first_row = (warp - 4) * 16;
-        consumer::ConsumerWarpgroup::new(params, &layout, group, first_row).run();
+        let consumer = consumer::ConsumerWarpgroup::new(params, &layout, group, first_row);
+        // Only a constant keeps the other loops from being compiled, and their shared steps from being called.
+        if const { C::VARIANT.splits } {
+            consumer.run_split();
+        } else if const { C::VARIANT.blocks == 2 } {
+            consumer.run_stepwise();
+        } else {
+            consumer.run();
+        }
     }
 }

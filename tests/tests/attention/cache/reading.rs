@@ -12,7 +12,7 @@ use crate::{
 };
 use anyhow::{Result, ensure};
 use ferroflash::{
-    DType, Device, Emulator, Limits, Softmax,
+    DType, Device, Emulator, Limits, Overrides, Softmax,
     float8::F8E4M3,
     half::{bf16, f16},
     lab,
@@ -57,7 +57,8 @@ pub fn h100(seed: u64) -> Device {
 /// At its full width and narrower, with each way to divide its warps, over more blocks of keys than it has stages.
 fn runs(device: &Device, config: Config, decode: &DecodeKernel) -> Result<()> {
     let (fp8, keys) = ((decode.cached != decode.format).then_some(Fp8::KEYS), 4 * decode.keys + 17);
-    let full = Case { dtype: lab::dtype(decode.format), fp8, head_dim: decode.dim, ..heads(2, 1) };
+    let overrides = Overrides { decodes_in_one_cta: Some(decode.kernel.min_blocks == 1), ..Overrides::default() };
+    let full = Case { dtype: lab::dtype(decode.format), fp8, head_dim: decode.dim, overrides, ..heads(2, 1) };
     let full = if decode.masking.is_custom() { full.with(Masks::every_kind()) } else { full };
     let step = if fp8.is_some() { 16 } else { 8 };
     let narrow = Case { head_dim: decode.dim - step - 16, value_dim: Some(decode.dim / 2 - step), ..full };

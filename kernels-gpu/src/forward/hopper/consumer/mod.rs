@@ -4,6 +4,9 @@
 //! softmax of the first runs while the second does, and then during the other warpgroups' turns. The same pairing
 //! carries across tiles, so one tile is stored while the next one's scores are computed.
 
+mod split;
+mod stepwise;
+
 use super::bias;
 use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use crate::arch;
@@ -16,7 +19,7 @@ use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
 use crate::score::ScoreMod;
 use crate::softmax::{Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
-use crate::tile::{Consumer, Extent, InFlight, InHalves, Operand, Product, Right, Transposed, Warpgroup};
+use crate::tile::{Consumer, Extent, GlobalRows, InFlight, InHalves, Operand, Product, Right, Transposed, Warpgroup};
 use crate::work::{SharedRows, WorkTile};
 use core::hint::cold_path;
 use core::marker::PhantomData;
@@ -126,10 +129,10 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             let mut output = output.wait::<1>();
             self.v.release();
             if has_flushed {
-                self.second_level().merge(&mut output, &softmax, output_rows(self.params, self.rows()));
+                self.second_level().merge(&mut output, &softmax, self.flushed_rows());
             }
 
-            let suspects = epilogue(self.params, &self.rows().load(), &softmax, &output);
+            let suspects = epilogue(self.params, self.rows(), &softmax, &output);
             let more = if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.had_next_job() } else { more };
             let stop = self.group.any(suspects.exist() | !more);
             scores = next.wait::<0>();
@@ -256,7 +259,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     unsafe fn flush_if_due(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, block: u32) {
         if SecondLevel::<C>::is_due(block) {
             let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.job().blocks, block + 1);
-            self.second_level().flush(output, softmax, output_rows(self.params, self.rows()), has_flushed);
+            self.second_level().flush(output, softmax, self.flushed_rows(), has_flushed);
         }
     }
 
@@ -298,6 +301,15 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     #[inline]
     unsafe fn second_level(&self) -> SecondLevel<C> {
         Layout::<C>::second_level(WorkTile::opaque_zero(self.jobs.tile_address()))
+    }
+
+    /// Where the second level keeps this lane's rows. The splits of a tile cannot share the output's.
+    #[inline]
+    unsafe fn flushed_rows(&self) -> GlobalRows {
+        if C::VARIANT.splits {
+            return self.params.splits.rooms::<C>(self.rows()).own_rows();
+        }
+        output_rows(self.params, self.rows())
     }
 
     #[inline]
