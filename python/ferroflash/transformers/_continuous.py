@@ -89,6 +89,9 @@ def _decode(
     """One token for each request, straight over the pages. A padding request has no keys, and its pages are -1."""
     group, index = cache.layer_index_to_group_indices[layer]
     q, k, v = (tensor.permute(2, 0, 1, 3) for tensor in new)
-    caches = (tensors[index].unflatten(0, (-1, cache.block_size)) for tensors in (cache.key_cache, cache.value_cache))
+    keys, values = (
+        tensors[index].unflatten(0, (-1, cache.block_size)) for tensors in (cache.key_cache, cache.value_cache)
+    )
     lengths = offsets[: len(q) + 1].diff().sub_(1).clamp_(min=0)
-    return flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths, block_table=tables[group], **options)[:, 0]
+    out = flash_attn_with_kvcache(q, keys, values, k, v, cache_seqlens=lengths, block_table=tables[group], **options)
+    return out[:, 0]

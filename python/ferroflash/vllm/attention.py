@@ -147,9 +147,11 @@ class Impl(AttentionImpl):
             k, v = _first(step.num_actual_tokens, key, value)
             flash_attn_varlen_func(q, k, v, offsets, offsets, len(q), len(q), out=out, **options)
         else:
+            keys, values = self._caches(kv_cache)
             flash_attn_with_kvcache(
                 q,
-                *self._caches(kv_cache),
+                keys,
+                values,
                 cache_seqlens=step.seq_lens,
                 block_table=step.block_table,
                 cu_seqlens_q=offsets,

@@ -39,7 +39,7 @@ def environment(device, folder):
 
 
 def options(device, graphs="FULL"):
-    """Those of `vllm.LLM` for a small engine. On a GPU, `graphs` is a mode without Inductor, or None for the default."""
+    """Those of `vllm.LLM` for a small engine. On a GPU, `graphs` is a mode without Inductor, or None for vLLM's own."""
     common = {"attention_backend": "FERROFLASH", "block_size": 16, "max_num_seqs": 4, "gpu_memory_utilization": 0.02}
     common |= {"kv_cache_memory_bytes": 16 << 20, "kernel_config": {"enable_jit_warmup": False}}
     if device == "cpu":
