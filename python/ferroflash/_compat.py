@@ -156,3 +156,8 @@ def destroy(library: Any) -> None:
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+def script_as(function: Callable[..., Any], operator: str) -> None:
+    """Makes TorchScript call an operator in a Python function's place."""
+    torch.jit._builtins._register_builtin(function, operator)  # type: ignore[no-untyped-call]

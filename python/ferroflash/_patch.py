@@ -69,6 +69,7 @@ def _replace(undo: ExitStack) -> None:
         for name in [name for name, value in names.items() if value is _ORIGINAL]:
             names[name] = scaled_dot_product_attention
             undo.callback(names.__setitem__, name, _ORIGINAL)
+    _compat.script_as(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     # The fast path of `nn.MultiheadAttention` never returns to Python.
     undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
     torch.backends.mha.set_fastpath_enabled(False)

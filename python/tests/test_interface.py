@@ -171,9 +171,9 @@ def test_the_log_names_the_kernels_and_the_copies(device, caplog):
         new = [x.detach().flatten(0, 1)[:38] for x in (q, k, v)]
         flash_attn_with_kvcache(new[0], k.clone(), v.clone(), *new[1:], cache_seqlens=lengths, cu_seqlens_q=offsets)
     forward, backward, mixed = [message for message in caplog.messages if not message.startswith("trying")]
-    assert re.match(rf"sm\d0_bf16_d64\w* on {q.device}: q \[2, 19, 4, 32\]", forward)
+    assert re.match(rf"sm\d0_bf16_d(32|64)\w* on {q.device}: q \[2, 19, 4, 32\]", forward)
     assert re.match(r"preprocess_bf16, sm\d0_bf16_d64_dq\w*, sm\d0_bf16_d64_dkv, sink_gradients on", backward)
-    assert re.match(r"append_bf16, sm\d0_bf16_d64\w*, sm\d0_decode_bf16_d64 on", mixed)
+    assert re.match(r"append_bf16, sm\d0_bf16_d(32|64)\w*, sm\d0_decode_bf16_d64 on", mixed)
     assert caplog.messages[0].startswith("trying copies, since the type of sinks is bf16")
 
 

@@ -156,3 +156,11 @@ def test_the_module_checks_the_machine():
     assert "\nkernels  sm" in run.stdout
     assert "\ncheck    passed" in run.stdout
     assert ("speed-up" in run.stdout) == torch.cuda.is_available()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_modules_stay_with_pytorch():
+    layer, x = torch.nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0), torch.randn(5, 2, 16)
+    with ferroflash.patch_torch(emulate=True):
+        scripted = torch.jit.script(layer)(x)
+    torch.testing.assert_close(scripted, layer(x))

@@ -120,6 +120,9 @@ def test_rotary_embedding(device, interleaved):
     for index in range(2):
         expected[:, :, index] = rotated(x[:, :, index], *tables, starts, interleaved)
     torch.testing.assert_close(rotary.RotaryEmbedding(12, 100, interleaved)(x.clone(), seqlen_offset=starts), expected)
+    replaced = rotary.RotaryEmbedding(12, 7, interleaved, pos_idx_in_fp32=True)
+    replaced.inv_freq = rotary.RotaryEmbedding(12, 100).inv_freq
+    torch.testing.assert_close(replaced(x.clone(), seqlen_offset=starts), expected)
 
     turn = partial(
         rotary.apply_rotary_emb, cos=tables[0], sin=tables[1], interleaved=interleaved, seqlen_offsets=starts

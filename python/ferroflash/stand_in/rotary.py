@@ -101,17 +101,27 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: torch.device | None = None,
+        pos_idx_in_fp32: bool = True,
     ) -> None:
+        if not pos_idx_in_fp32:
+            raise ValueError("pos_idx_in_fp32 is False; expected True")
         if scale_base is not None:
             raise ValueError(f"scale_base is {scale_base}; expected None, since the stand-in has no XPos")
         super().__init__()
         self.dim, self.base, self.interleaved, self.scale = dim, float(base), interleaved, None
         self._cos_cached = self._sin_cached = torch.empty(0)
+        self.inv_freq: Tensor
+        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
+
+    def _compute_inv_freq(self, device: torch.device | None = None) -> Tensor:
+        return torch.pow(self.base, -torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim)
 
     def _update_cos_sin_cache(self, seqlen: int, device: torch.device, dtype: torch.dtype) -> None:
         table = self._cos_cached
         if len(table) < seqlen or (table.device, table.dtype) != (device, dtype) or table.is_inference():
-            rates = self.base ** (-torch.arange(0, self.dim, 2, device=device) / self.dim)
+            # A model that was converted to 16 bits has rounded the buffer.
+            is_exact = self.inv_freq.dtype == torch.float32 and not self.inv_freq.is_meta
+            rates = self.inv_freq.to(device) if is_exact else self._compute_inv_freq(device)
             angles = torch.arange(seqlen, device=device)[:, None] * rates
             self._cos_cached, self._sin_cached = angles.cos().to(dtype), angles.sin().to(dtype)
 

@@ -22,6 +22,9 @@ class Reach(NamedTuple):
     def of(layer: Any) -> "Reach":
         return Reach(layer.sliding_window, layer.use_mm_prefix, layer.mm_prefix_clamp_sliding_window)
 
+    def without_images(self) -> "Reach":
+        return Reach(self.window, sees_images=False, clamps_images=False)
+
 
 def image_bounds(batch: Any) -> Tensor | None:
     """The first and the last position of each token's image, or -1. None if no token is in an image."""

@@ -37,6 +37,8 @@ class Step:
     causal: bool | Tensor
     # If there are any, they take the place of `causal` and of the window.
     key_ranges: dict[Reach, Tensor]
+    # Gemma 4 in vLLM 0.32 sets this to None for the layers in which image tokens stay causal.
+    mm_prefix_range: bool | None = True
 
 
 class Builder(AttentionMetadataBuilder):
@@ -86,6 +88,7 @@ class Builder(AttentionMetadataBuilder):
             layers = self.vllm_config.compilation_config.static_forward_context
             shape = self.vllm_config.scheduler_config.max_num_batched_tokens, 2
             kinds = {Reach.of(layers[name]) for name in self.layer_names}
+            kinds |= {kind.without_images() for kind in kinds}
             self._ranges = {kind: torch.zeros(shape, dtype=torch.int32, device=self.device) for kind in kinds}
         ranges = {kind: room[: batch.num_actual_tokens] for kind, room in self._ranges.items()}
         write_ranges(ranges, batch, images)
@@ -165,8 +168,11 @@ class Impl(AttentionImpl):
 
     def _options(self, layer: Any, step: Step, device: torch.device) -> dict[str, Any]:
         options: dict[str, Any] = {"softmax_scale": self.scale, "softcap": self.logits_soft_cap}
-        if step.key_ranges:
-            options["key_ranges"] = step.key_ranges[Reach.of(layer)]
+        if self.attn_type in _ENCODERS:  # Whatever the step says.
+            options["window_size"] = self.sliding_window
+        elif step.key_ranges:
+            reach = Reach.of(layer)
+            options["key_ranges"] = step.key_ranges[reach if step.mm_prefix_range else reach.without_images()]
         else:
             options |= {"causal": step.causal, "window_size": self.sliding_window}
         if self.alibi_slopes is not None:

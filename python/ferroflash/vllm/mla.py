@@ -21,7 +21,7 @@ import ferroflash_vllm
 
 from .. import flash_attn_varlen_func, flash_attn_with_kvcache, write_kvcache
 from .._conform import LARGEST_DIM
-from ._common import Capabilities, descales, other_cache_type, typed
+from ._common import Capabilities, descales, holds_e4m3, other_cache_type, typed
 
 # The most columns that a key may have beyond the latent.
 _ROTARY_DIM = 64
@@ -61,6 +61,9 @@ class Impl(MLACommonImpl):
         if self.kv_lora_rank > LARGEST_DIM or self.qk_rope_head_dim > _ROTARY_DIM:
             dims = f"{self.kv_lora_rank} and {self.qk_rope_head_dim}"
             raise NotImplementedError(f"MLA's latent and rotary dims are {dims}; expected at most 512 and 64")
+        model = get_current_vllm_config().model_config.hf_config.model_type
+        if model == "kimi_k3" and holds_e4m3(self.kv_cache_dtype):  # Its code then insists on e4m3 queries.
+            raise NotImplementedError(f"kv_cache_dtype is {self.kv_cache_dtype} in Kimi K3; expected auto")
         self.supports_quant_query_input = False
         self._is_invariant = envs.VLLM_BATCH_INVARIANT
         # The layer chooses its backend for prefill next. Ours is the default beside this one.

@@ -1,5 +1,7 @@
 """The backend's classes on batches that no tiny engine makes. `test_vllm.py` runs this file in a process of its own."""
 
+import dataclasses
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -18,14 +20,14 @@ BATCH = [(30, 1), (5, 40), (0, 9), (0, 0)]
 
 
 class Layer(SimpleNamespace):
-    def __init__(self, window=None, sees_images=True, clamps=False, cache_type="auto"):
-        impl = Backend.get_impl_cls()(HEADS, DIM, 0.3, HEADS, None, window, cache_type, None, "decoder", None)
+    def __init__(self, window=None, sees_images=True, clamps=False, cache_type="auto", kind="decoder"):
+        impl = Backend.get_impl_cls()(HEADS, DIM, 0.3, HEADS, None, window, cache_type, None, kind, None)
         scales = {"_k_scale": torch.tensor([0.5, 2.0]), "_v_scale": torch.tensor(0.25)}
         masks = {"sliding_window": window, "use_mm_prefix": sees_images, "mm_prefix_clamp_sliding_window": clamps}
         super().__init__(impl=impl, **scales, **masks)
 
 
-def attend(layer, tokens, batch=BATCH, graphs=CUDAGraphMode.NONE, **fields):
+def attend(layer, tokens, batch=BATCH, graphs=CUDAGraphMode.NONE, edit=lambda step: step, **fields):
     """Writes and attends as the engine does. `tokens` has each request's queries, keys and values."""
     config = SimpleNamespace(
         model_config=SimpleNamespace(is_mm_prefix_lm="mm_req_doc_ranges" in fields),
@@ -51,7 +53,7 @@ def attend(layer, tokens, batch=BATCH, graphs=CUDAGraphMode.NONE, **fields):
     layer.impl.do_kv_cache_update(layer, k, v, cache, written)
     assert not cache.isnan().any(), "a token without a slot was written"
     out = torch.empty_like(q)
-    assert layer.impl.forward(layer, q, k, v, cache, builder.build(0, common), out) is out
+    assert layer.impl.forward(layer, q, k, v, cache, edit(builder.build(0, common)), out) is out
     return out[:-3].split([new for _, new in batch])
 
 
@@ -81,6 +83,18 @@ def test_image_tokens_see_each_other(window, sees_images, clamps):
         return (key <= query) & near | shared & (near | (not clamps))
 
     assert_attends(attend(Layer(window, sees_images, clamps), tokens, mm_req_doc_ranges=images), tokens, sees)
+
+
+def test_a_model_may_take_the_images_out_of_a_step():
+    tokens, clear = random_tokens(), partial(dataclasses.replace, mm_prefix_range=None)
+    outputs = attend(Layer(), tokens, edit=clear, mm_req_doc_ranges={1: [(2, 17)]})
+    assert_attends(outputs, tokens, lambda _, query, key: key <= query)
+
+
+def test_an_encoder_layer_is_not_causal_although_its_step_is():
+    tokens = random_tokens()
+    outputs = attend(Layer(kind="encoder_only"), tokens, causal=True)
+    assert_attends(outputs, tokens, lambda request, _, key: key[None] >= BATCH[request][0])
 
 
 def test_a_graph_of_mixed_batches_has_ranges_before_any_image_comes():
