@@ -1,7 +1,7 @@
 //! Which forward kernel the planner gives models' shapes on an H100.
 
 use ferroflash::raw::{Engine, Forward, View};
-use ferroflash::{DType, Emulator, Limits, Options};
+use ferroflash::{Cache, DType, Emulator, Limits, Options};
 use ferroflash_cust_shim as _;
 
 /// Batch, queries and keys; heads and KV heads; and the head dim.
@@ -45,6 +45,7 @@ fn models_get_the_loop_that_suits_them() {
 #[test]
 fn options_rule_out_the_special_loops() {
     assert_eq!(dense(BERT, Options::new().sm_margin(4)), "d64_tensor");
+    assert_eq!(dense(BERT, Options::new().batch_invariant(true)), "d64_tensor");
     assert_eq!(dense(CHUNK, Options::new().batch_invariant(true)), "d128_tensor");
     assert_eq!(dense(CHUNK, Options::new().splits(Some(1))), "d128_tensor");
 }
@@ -58,5 +59,16 @@ fn the_size_of_a_packed_batch_does_not_choose_its_kernel() {
             let call = Forward::new(x, x, x, x).packed(offsets, offsets);
             assert_eq!(kernel(call, Options::new().causal(causal)), expected, "{tokens} tokens");
         }
+    }
+}
+
+/// The main kernel splits all tiles alike, and decoding by the lengths on the device.
+#[test]
+fn only_one_sequence_over_a_cache_is_split_by_the_main_kernel() {
+    for (sequences, expected) in [(1, "d128_split"), (4, "sm90_wide_bf16_d128")] {
+        let (q, pages) = (view(DType::Bf16, &[32 * sequences, 32, 128]), view(DType::Bf16, &[9000, 16, 8, 128]));
+        let [lengths, offsets] = [sequences, sequences + 1].map(|count| view(DType::I32, &[count]));
+        let cache = Cache::new(lengths).block_table(view(DType::I32, &[sequences, 4096])).packed(offsets);
+        assert_eq!(kernel(Forward::new(q, pages, pages, q).cache(cache), Options::new()), expected);
     }
 }

@@ -7,7 +7,7 @@ use core::f32::consts::LOG2_E;
 
 /// The softcap multiplies the errors of [`quick_tanh`] and [`arch::tanh`].
 const LARGEST_QUICK_CAP: f32 = 512.0;
-const LARGEST_HARDWARE_CAP: f32 = 128.0;
+const LARGEST_HARDWARE_CAP: f32 = 64.0;
 
 /// How a kernel takes the softcap's tanh. Each gives way to the precise one if the cap is too large for it.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -50,7 +50,8 @@ impl Decoder {
         };
         // Eight warps in one CTA leave half as many splits to merge as two CTAs would, but start each more slowly.
         let has_few_sequences = sizes.batch * sizes.kv_heads <= limits.multiprocessors as usize;
-        let gains = has_few_sequences && !is_small(problem, limits, sizes.kv_heads) && !options.batch_invariant;
+        let fills_device = !is_small(problem, limits, sizes.kv_heads) && !leaves_idle(limits, sizes.kv_heads);
+        let gains = has_few_sequences && fills_device && !options.batch_invariant;
         let wants_one_cta = options.overrides.decodes_in_one_cta.unwrap_or(gains);
         let rank = |decode: &&DecodeKernel| (decode.dim, (decode.kernel.min_blocks == 1) != wants_one_cta);
         let best = DECODE_KERNELS.iter().filter(suits).min_by_key(rank);
@@ -93,9 +94,9 @@ impl Decoder {
         }
     }
 
-    /// One CTA on each multiprocessor leaves the fewest splits to merge. A second one keeps the memory busy while the
-    /// first has other things to do: multiplying more than one fragment, starting many splits or, unless the call is
-    /// small, looking up pages, widening e4m3 or working through narrow heads.
+    /// One CTA on each multiprocessor leaves the fewest splits to merge. A second one, if it fits, keeps the memory
+    /// busy while the first has other things to do: multiplying more than one fragment, starting many splits or, unless
+    /// the call is small, looking up pages, widening e4m3 or working through narrow heads.
     fn ranges(self, problem: &Problem, limits: &Limits, pairs: u32) -> u32 {
         let (sizes, sparse) = (&problem.sizes, limits.multiprocessors / pairs);
         let is_small = is_small(problem, limits, pairs as usize);
@@ -105,8 +106,8 @@ impl Decoder {
                 || kernel.dim > 128
                 || !is_small && (schedule::is_paged(problem) || kernel.cached != kernel.format || kernel.dim < 128)
         };
-        let leaves_idle = 4 * sparse * pairs < 3 * limits.multiprocessors;
-        let wants_one = matches!(self, Self::Narrow(kernel) if !is_busy(kernel) && !leaves_idle);
+        let wants_one =
+            matches!(self, Self::Narrow(kernel) if !is_busy(kernel) && !leaves_idle(limits, pairs as usize));
         (limits.multiprocessors * if wants_one { 1 } else { resident_ctas(self.entry(), limits) } / pairs).max(1)
     }
 }
@@ -114,6 +115,12 @@ impl Decoder {
 /// For sequences that each have so many (batch, head) `pairs`.
 fn is_small(Problem { sizes, .. }: &Problem, limits: &Limits, pairs: usize) -> bool {
     sizes.batch.saturating_mul(sizes.seqlen_k) <= FEW_KEYS * (limits.multiprocessors as usize / pairs)
+}
+
+/// Whether one CTA for each multiprocessor, in a whole number for each of the `pairs`, leaves a quarter unused.
+fn leaves_idle(limits: &Limits, pairs: usize) -> bool {
+    let multiprocessors = limits.multiprocessors as usize;
+    4 * (multiprocessors / pairs * pairs) < 3 * multiprocessors
 }
 
 pub(super) fn mean_queries(problem @ Problem { sizes, .. }: &Problem) -> usize {

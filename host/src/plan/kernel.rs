@@ -142,11 +142,10 @@ fn is_short(problem: &Problem) -> bool {
 fn has_few_keys(problem: &Problem) -> bool {
     let (sizes, Window { left, right }) = (&problem.sizes, launch::window(problem));
     // Two CTAs for each multiprocessor would spread over those of the margin too.
-    if problem.options.sm_margin > 0 {
+    if problem.options.sm_margin > 0 || problem.options.batch_invariant {
         return false;
     }
     let seen = match (problem.offsets.is_some(), problem.cache.is_some()) {
-        (_, true) if problem.options.batch_invariant => return false,
         // A packed sequence's bits must not depend on the others, so the lengths have no say. Encoders mostly pack
         // short sequences, and causal models long ones.
         (true, false) if right != 0 || sizes.head_dim.max(sizes.value_dim) <= 32 => return true,
@@ -180,7 +179,7 @@ fn serves(role: Role, problem: &Problem, limits: &Limits) -> bool {
     }
 }
 
-/// The most CTAs in a grid of tiles. Hopper's are persistent, and each takes many.
+/// The most CTAs in a grid of whole tiles. Hopper's are persistent, and each takes many.
 pub(super) fn max_grid(kernel: &Kernel, limits: &Limits) -> u32 {
     if kernel.family == Family::Sm90 { limits.multiprocessors.max(1) * resident_ctas(kernel, limits) } else { u32::MAX }
 }

@@ -133,8 +133,8 @@ impl Plan {
         self.tiles().map(|tiles| tiles.forward)
     }
 
-    /// The bytes of the main kernel's counters and transposed values or lists, of the rotated queries, of the masks,
-    /// and of decoding's lists and partial results, in their order. Each is a multiple of 16.
+    /// The bytes of the main kernel's counters and its transposed values, lists or splits, of the rotated queries, of the
+    /// masks, and of decoding's lists and partial results, in their order. Each is a multiple of 16.
     fn workspace_parts(&self) -> [u64; 4] {
         let append = self.append.map(|append| append.workspace_bytes);
         [

@@ -64,10 +64,9 @@ pub(super) fn route(problem: &Problem, limits: &Limits, family: Family) -> Resul
     let rows = sizes.seqlen_q as u128 * sizes.heads as u128 * if is_packed { 1 } else { sizes.batch as u128 };
     // With fewer rows than this for each multiprocessor, whole tiles leave too much of the device idle.
     let fewest_rows = if is_wide { ROWS } else { 32 } * limits.multiprocessors;
-    let is_idle = options.splits.is_none()
-        && !splits::pay(problem, limits)
-        && sizes.seqlen_k >= MANY_KEYS
-        && rows < fewest_rows.into();
+    // The main kernel splits all tiles alike, however much the lengths in a cache differ.
+    let main_splits = (problem.cache.is_none() || sizes.batch == 1) && splits::pay(problem, limits);
+    let is_idle = options.splits.is_none() && !main_splits && sizes.seqlen_k >= MANY_KEYS && rows < fewest_rows.into();
     let is_likely_short = is_packed && sizes.seqlen_q <= sizes.batch;
     let wants_all = longest <= short || !options.batch_invariant && (is_idle || is_likely_short);
     // Batch invariance would rather be refused than take another kernel for a larger batch.

@@ -1,6 +1,6 @@
 //! Split-KV in Hopper's main kernel, for tiles that are too few for the device but have too many rows for decoding.
 
-use super::{decode, kernel, schedule, tiles};
+use super::{decode, kernel, tiles};
 use crate::problem::{Limits, Problem};
 use crate::{Arch, Softmax};
 use ferroflash_kernels::params::{Schedule, TileSplits};
@@ -32,10 +32,20 @@ pub(super) fn pay(problem: &Problem, limits: &Limits) -> bool {
     if !has_kernel || !is_allowed || sizes.seqlen_k < MANY_KEYS {
         return false;
     }
-    let tiles = schedule::count_tiles(problem, ROWS, tiles::pack_log2(problem, ROWS));
-    let splits = u128::from(limits.multiprocessors) / tiles.max(1);
     decode::mean_queries(problem).saturating_mul(sizes.heads / sizes.kv_heads) >= ROWS
-        && (2..=MOST.into()).contains(&splits)
+        && (2..=MOST.into()).contains(&filling(problem, limits))
+}
+
+/// The splits of each tile that fill the device. The CTAs of a packed batch's empty slots end at once, and do not count.
+fn filling(problem @ Problem { sizes, .. }: &Problem, limits: &Limits) -> u128 {
+    let pack_log2 = tiles::pack_log2(problem, ROWS);
+    let (tokens, batch, tile_tokens) = (sizes.seqlen_q as u128, sizes.batch as u128, (ROWS >> pack_log2) as u128);
+    let along_length = match problem.offsets {
+        Some(_) => (tokens + batch * (tile_tokens - 1)) / tile_tokens,
+        None => batch * tokens.div_ceil(tile_tokens),
+    };
+    let along_heads = sizes.kv_heads * (sizes.heads / sizes.kv_heads).div_ceil(1 << pack_log2);
+    u128::from(limits.multiprocessors) / (along_length * along_heads as u128).max(1)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +63,7 @@ impl Splits {
         let tiles = schedule.tiles();
         let (most, shortest) = match problem.options.overrides.parts {
             Some([_, lengths]) => (lengths, 1),
-            None => (limits.multiprocessors / tiles.max(1), SHORTEST),
+            None => (filling(problem, limits) as u32, SHORTEST),
         };
         let shape = TileSplits { most: most.clamp(1, MOST), shortest, ..TileSplits::default() };
         variant.splits.then_some(Self {

@@ -14,7 +14,7 @@ pub const SQUARE_BYTES: u32 = 512;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Panel {
-    /// 0 if dS is not stored.
+    /// 0 if nothing is stored.
     address: u64,
     /// Its first head's [number](Self::head_number).
     first_head: u32,
@@ -136,7 +136,7 @@ impl Panel {
         )
     }
 
-    /// Stores the dS of the queries from `start`, a multiple of 16, so many `heads` after the row's own.
+    /// Stores the dS or the P of the queries from `start`, a multiple of 16, so many `heads` after the row's own.
     ///
     /// # Safety
     /// The panel holds that head, and is writable.

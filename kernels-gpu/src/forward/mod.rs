@@ -6,7 +6,7 @@ mod fallback;
 pub mod hopper;
 pub mod stage;
 
-use crate::arch;
+use crate::arch::{self, Format};
 use crate::bias::BiasStage;
 use crate::config::Config;
 use crate::kernel::Family;
@@ -77,9 +77,9 @@ unsafe fn visit<C: Config>(mask: &Mask, entry: Entry) -> Visit {
     if C::IS_CUSTOM { mask.visit::<C::Keys>(entry) } else { Visit::at(entry.0 * C::Keys::N as u32) }
 }
 
-/// The fastest that the kernel's GPUs can be trusted with.
+/// The backward pass takes the LSE as it is, beside a tanh of its own. In f16 it would notice the hardware's error.
 const fn tanh<C: Config>() -> Tanh {
-    if C::IS_HOPPER { Tanh::Hardware } else { Tanh::Quick }
+    if C::IS_HOPPER && !matches!(C::Element::FORMAT, Format::F16) { Tanh::Hardware } else { Tanh::Quick }
 }
 
 /// In a kernel with a bias, turns the dot products with a block of keys into logits.

@@ -1,6 +1,7 @@
 //! The sliding window, of which a causal mask is a special case.
 
 use super::KeyBlocks;
+use crate::divisor::divide;
 use crate::work::{Rows, Sequence, WorkTile};
 
 /// A query at position `p` sees the keys `p - left ..= p + right`.
@@ -71,6 +72,21 @@ impl Window {
     #[inline]
     pub(crate) fn fully_masked_rows(&self, rows: &Rows) -> [bool; 2] {
         rows.mine().map(|query| self.is_fully_masked(&rows.tile, query.token))
+    }
+
+    /// Under a causal mask, moves a sequence's tiles of so many `tokens` so that the ragged one comes first, where it
+    /// sees the fewest keys. That one takes the sequence's start for a sequence of its own.
+    #[inline]
+    pub(crate) fn ragged_first(&self, tile: WorkTile, tokens: u32) -> WorkTile {
+        let Sequence { queries, keys, .. } = tile.sequence;
+        let ragged = divide(queries - 1, tokens).1 + 1;
+        if (self.left != Self::OPEN) | (self.right != 0) | (keys < queries) {
+            tile
+        } else if tile.token == 0 {
+            WorkTile { sequence: Sequence { queries: ragged, keys: keys - queries + ragged, ..tile.sequence }, ..tile }
+        } else {
+            WorkTile { token: tile.token - tokens + ragged, ..tile }
+        }
     }
 
     /// The blocks of `size` keys that `tokens` tokens from the tile's first one see. A tile that sees nothing gets one

@@ -3,7 +3,7 @@
 //! The tensor cores cut off what a product has below the last bits of its accumulator: they keep 14 bits in e4m3, and
 //! about 25 otherwise. A long sum so drifts low, and at last stops growing. After each *flush interval* the output is
 //! therefore added to a second sum in bf16, and goes on with what that rounding left out (Kahan's summation). In e4m3,
-//! which flushes often, the second sum is in shared memory. Otherwise the output tensor holds it until the epilogue.
+//! which flushes often, the second sum is in shared memory. Otherwise the output tensor, or a split's room, holds it.
 
 use super::{Output, Softmax};
 use crate::arch;
@@ -64,7 +64,7 @@ impl<C: Config> SecondLevel<C> {
     /// Takes nearly all of `output`, and gives its row sums to `softmax`.
     ///
     /// # Safety
-    /// The warp is converged, `rows` are its rows of the output tensor, and it `has_flushed` this tile before or not.
+    /// The warp is converged, `rows` are where it keeps the second sum, and it `has_flushed` this tile before or not.
     #[inline]
     pub unsafe fn flush(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, rows: GlobalRows, has_flushed: bool) {
         if C::IS_FP8 {

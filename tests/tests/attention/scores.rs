@@ -52,7 +52,7 @@ pub fn add(suite: &mut Suite, config: Config) {
         // The cap multiplies the error of the tanh, of which a larger cap takes a better one.
         (
             "caps_in_use",
-            [50.0, 128.0, 512.0].map(|cap| (Case { softcap: Some(cap), ..deviation(cap / 3.0) }, None)).into(),
+            [50.0, 64.0, 512.0].map(|cap| (Case { softcap: Some(cap), ..deviation(cap / 3.0) }, None)).into(),
         ),
         (
             "ordinary_rows",

@@ -2,6 +2,7 @@
 //!
 //! The first warpgroup loads, with one warp each for K, V and Q, and one for the tile scheduler. Each other warpgroup
 //! is a consumer of 64 queries. A variant that gathers has one more after those, which loads K and V in its place.
+//! In one that [`splits`], a CTA ends after its share of one tile.
 
 mod bias;
 mod consumer;
@@ -35,8 +36,8 @@ pub const fn shared_bytes<C: Config>() -> u32 {
 /// One thread of the kernel.
 ///
 /// # Safety
-/// The launch has [`threads`] and [`shared_bytes`], and at most one CTA for each tile. The maps are at `address`,
-/// `params` describes valid tensors, and its schedule and maps were made for this variant.
+/// The launch has [`threads`] and [`shared_bytes`], and at most one CTA for each tile or split. The maps are at
+/// `address`, `params` describes valid tensors, and its schedule and maps were made for this variant.
 #[inline]
 pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
     let layout = Layout::<C>::new();
@@ -63,6 +64,9 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
                 })
             }
             _ => queue::run_scheduler(TileScheduler::new(), (&params.schedule, C::IS_CUSTOM), layout.jobs(), |tile| {
+                // Tiles that are as tall as a block is wide would visit as many blocks either way.
+                let moves = C::VARIANT.groups() == 3;
+                let tile = if moves { params.window.ragged_first(tile, params.schedule.tile_tokens) } else { tile };
                 Some((queue::Job { tile, blocks: super::key_blocks::<C>(params, &tile) }, 0))
             }),
         }

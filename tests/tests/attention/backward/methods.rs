@@ -89,7 +89,10 @@ fn add_method(suite: &mut Suite, config: Config, method: DqMethod, name: &str) {
 /// P is 1 in plain attention, which leaves the rule no room for an LSE from rounded probabilities.
 fn each_query_has_its_key() -> Vec<Case> {
     let kinds = [(DType::Bf16, 45.0), (DType::Bf16, 70.0), (DType::F16, 30.0), (DType::F16, 300.0)];
-    kinds.map(|(dtype, logit)| Case { dtype, values: Values::Matched { logit }, ..Case::new(260, 260) }).into()
+    let cases = kinds.map(|(dtype, logit)| Case { dtype, values: Values::Matched { logit }, ..Case::new(260, 260) });
+    // The two passes may take their tanh in different ways.
+    let capped = [DType::Bf16, DType::F16].map(|dtype| Case { dtype, softcap: Some(64.0), ..cases[1] });
+    [&cases[..], &capped].concat()
 }
 
 /// Dense cases without dropout or sinks, in small panels.

@@ -70,8 +70,7 @@ impl<'a, C: Config> Task<'a, C> {
         let partial = mask.next_partial::<C::Keys>(self.blocks.after(block.max(1)));
         // In 16 bits a flush is so rare that it need not be looked for in other blocks.
         let flush = if !C::IS_FP8 || softmax.can_fall() { SecondLevel::<C>::next_due(block) } else { -1 };
-        // With a bias, every block applies the score mod.
-        if !C::HAS_BIAS & self.score_mod.is_active() | softmax.has_base() { block as i32 } else { partial.max(flush) }
+        if softmax.has_base() { block as i32 } else { partial.max(flush) }
     }
 }
 
@@ -212,10 +211,13 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             #[inline(always)]
             || {
                 bias::add::<C>(params, rows, &mut scores, visit, turn);
-                if is_checked {
+                // With a bias, that has applied the score mod.
+                if is_checked | !C::HAS_BIAS & score_mod.is_active() {
                     cold_path();
                     to_scores::<C>(&mut scores, visit, &task.mask(), score_mod);
-                    rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
+                    if is_checked {
+                        rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
+                    }
                 }
                 softmax.start_probabilities(scores)
             },

@@ -7,9 +7,8 @@ use super::ConsumerWarpgroup;
 use crate::arch;
 use crate::config::Config;
 use crate::forward::fallback::{Suspects, fallback};
-use crate::forward::{epilogue::epilogue, mask};
+use crate::forward::{epilogue::epilogue, mask, tanh};
 use crate::mask::Visit;
-use crate::score::Tanh;
 use crate::softmax::{Output, SecondLevel, Softmax};
 use crate::tile::{Extent, any};
 use core::hint::cold_path;
@@ -43,7 +42,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
             let visit = Visit::at(block * C::Keys::N as u32);
             if params.score_mod.is_active() {
                 cold_path();
-                params.score_mod.apply(&mut scores, mask.rows, visit.start, Tanh::Hardware);
+                params.score_mod.apply(&mut scores, mask.rows, visit.start, tanh::<C>());
             }
             mask.apply_by_bits(&mut scores, visit, Softmax::<C>::MASKED);
             let rescale = softmax.update_max(&mut scores, mask.exists, false);
