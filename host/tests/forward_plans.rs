@@ -8,6 +8,7 @@ use ferroflash_cust_shim as _;
 type Shape = ([usize; 3], [usize; 2], usize);
 
 const BERT: Shape = ([256, 128, 128], [12, 12], 64);
+const SIGLIP: Shape = ([32, 729, 729], [16, 16], 72);
 const CHUNK: Shape = ([1, 512, 32768], [8, 1], 128);
 
 fn view(dtype: DType, shape: &[usize]) -> View {
@@ -35,6 +36,12 @@ fn models_get_the_loop_that_suits_them() {
         ("GPT-2", ([16, 1024, 1024], [12, 12], 64), causal, "d64_few_keys"),
         ("gpt-oss's window", ([1, 8192, 8192], [64, 8], 64), causal.window(Some(127), None), "d64_few_keys"),
         ("Whisper", ([16, 1500, 1500], [20, 20], 64), open, "d64_long"),
+        ("BERT at 512 tokens", ([64, 512, 512], [12, 12], 64), open, "d64_long"),
+        ("one sequence of GPT-2", ([1, 1024, 1024], [12, 12], 64), causal, "d64_tensor"),
+        ("SmolLM", ([16, 2048, 2048], [32, 32], 64), causal, "d64_long"),
+        ("SigLIP", SIGLIP, open, "d96_long"),
+        ("one image of SigLIP", ([1, 729, 729], [16, 16], 72), open, "d96"),
+        ("Qwen-VL's tower", ([16, 1024, 1024], [16, 16], 80), open, "d96"),
         ("Llama 8B", ([4, 2048, 2048], [32, 8], 128), causal, "d128_tensor"),
         ("a chunk", CHUNK, open, "d128_split"),
     ] {
@@ -46,6 +53,7 @@ fn models_get_the_loop_that_suits_them() {
 fn options_rule_out_the_special_loops() {
     assert_eq!(dense(BERT, Options::new().sm_margin(4)), "d64_tensor");
     assert_eq!(dense(BERT, Options::new().batch_invariant(true)), "d64_tensor");
+    assert_eq!(dense(SIGLIP, Options::new().batch_invariant(true)), "d96");
     assert_eq!(dense(CHUNK, Options::new().batch_invariant(true)), "d128_tensor");
     assert_eq!(dense(CHUNK, Options::new().splits(Some(1))), "d128_tensor");
 }

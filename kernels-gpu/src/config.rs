@@ -82,6 +82,8 @@ pub struct Variant {
     pub stages: u32,
     /// Hopper's stages for each warpgroup's queries.
     pub query_stages: u32,
+    /// Whether Hopper's epilogue leaves the output to TMA.
+    pub stages_output: bool,
     /// Whether Hopper's warpgroups take turns on the tensor cores (ping-pong).
     pub has_ping_pong: bool,
 
@@ -137,6 +139,15 @@ impl Variant {
             Family::Sm90 => {
                 assert!(self.fragments == 1 && matches!(self.warps, 8 | 12), "two or three warpgroups of 64 rows");
                 assert!(self.stages >= 2 && self.query_stages >= 1, "too few stages");
+                assert!(
+                    self.warps == 8 || !(self.masking.is_custom() || self.drops),
+                    "these need tiles that do not move"
+                );
+                let has_spare_stage = self.query_stages == 2 && self.blocks == 1 && self.head_dim == self.value_dim;
+                assert!(
+                    !self.stages_output || is_fp8 || has_spare_stage,
+                    "in 16 bits the output takes the place of a second stage of queries"
+                );
                 let is_plain = !(is_fp8 || self.gathers || self.masking.is_custom());
                 assert!(is_plain || self.blocks == 1 && !self.splits, "only the plain kernel has these main loops");
                 let is_simple = self.warps == 8 && !(speculates || self.holds_queries || self.has_ping_pong);

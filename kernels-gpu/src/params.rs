@@ -27,6 +27,8 @@ pub struct Maps {
     pub k: TensorMap,
     /// As `k`. In e4m3 it maps the [transposed](crate::transpose) values, over (key, head, column, slot, 1).
     pub v: TensorMap,
+    /// A box holds the rows of one warp. Only variants that [stage](crate::variants::Variant::stages_output) read it.
+    pub out: TensorMap,
 }
 
 /// The parameters of the main forward kernels.

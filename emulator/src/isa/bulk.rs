@@ -4,6 +4,7 @@
 //! only when the thread waits for the whole copy.
 
 use super::{load, store, words};
+use crate::block::Block;
 use crate::fault::require;
 use crate::order::{Agent, Stamp};
 use crate::scheduler::with;
@@ -29,17 +30,19 @@ impl BulkQueue {
     }
 }
 
+/// Starts a copy to `to`, of the chunks at these `sources` in shared memory.
+pub(super) fn enqueue(block: &mut Block, name: &'static str, to: u64, sources: &[u32], adds: bool) {
+    block.global(name, to, sources.len() * CHUNK, CHUNK, true);
+    let stamp = Stamp { agent: block.agents.id(Agent::Bulk(block.warp_index())), epoch: block.warp().bulk.commits + 1 };
+    let (shared, access) = block.shared_async(name, stamp);
+    let chunks = sources.iter().map(|&from| words(shared.read::<CHUNK>(from, &access))).collect();
+    block.warp().bulk.copies.push(Pending { to, chunks, adds });
+}
+
 fn start(name: &'static str, to: u64, from: u32, bytes: u32, adds: bool) {
     require!(bytes.is_multiple_of(CHUNK as u32), Misaligned, "{name} has {bytes} bytes, not a multiple of 16");
-    with(|block| {
-        block.global(name, to, bytes as usize, CHUNK, true);
-        let stamp =
-            Stamp { agent: block.agents.id(Agent::Bulk(block.warp_index())), epoch: block.warp().bulk.commits + 1 };
-        let (shared, access) = block.shared_async(name, stamp);
-        let chunks =
-            (from..from + bytes).step_by(CHUNK).map(|from| words(shared.read::<CHUNK>(from, &access))).collect();
-        block.warp().bulk.copies.push(Pending { to, chunks, adds });
-    });
+    let sources: Vec<_> = (from..from + bytes).step_by(CHUNK).collect();
+    with(|block| enqueue(block, name, to, &sources, adds));
 }
 
 /// `cp.async.bulk`, from shared to global memory.

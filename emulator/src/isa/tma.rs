@@ -1,13 +1,15 @@
-//! TMA's tiled loads.
+//! TMA's tiled loads and stores. A store is a [bulk copy](super::bulk) of each row.
 //!
-//! The bytes are moved at once, but stamped with the end of their mbarrier's phase: nobody may touch them without
-//! having waited for it.
+//! A load's bytes are moved at once, but stamped with the end of their mbarrier's phase: nobody may touch them
+//! without having waited for it.
 
+use super::bulk::enqueue;
 use crate::block::Block;
 use crate::fault::{raise, require};
 use crate::scheduler::with;
 use crate::shared::{CHUNK, swizzle};
 use crate::{FaultKind, TensorMapSpec};
+use std::ops::Range;
 
 /// The width of the swizzle, and the only width of box that is modelled.
 const ROW: usize = 128;
@@ -31,13 +33,13 @@ unsafe fn read_map(map: u64, at: &[i32]) -> TensorMapSpec {
     spec
 }
 
-/// Row number `row` of the box at `at`, with zeros for whatever lies outside the tensor.
-fn read_row(block: &Block, spec: &TensorMapSpec, at: &[i32], mut row: u32) -> [u8; ROW] {
-    let (mut bytes, mut address) = ([0; ROW], spec.address);
+/// Which bytes of row number `row` of the box at `at` lie inside the tensor, and the address of the first.
+fn find_row(spec: &TensorMapSpec, at: &[i32], mut row: u32) -> Option<(Range<usize>, u64)> {
+    let mut address = spec.address;
     for (axis, &origin) in at.iter().enumerate().skip(1) {
         let coordinate = i64::from(origin) + i64::from(row % spec.box_dims[axis]);
         if !(0..spec.dims[axis] as i64).contains(&coordinate) {
-            return bytes;
+            return None;
         }
         address = address.wrapping_add((coordinate as u64).wrapping_mul(spec.strides[axis - 1]));
         row /= spec.box_dims[axis];
@@ -45,19 +47,34 @@ fn read_row(block: &Block, spec: &TensorMapSpec, at: &[i32], mut row: u32) -> [u
     let size = i64::from(spec.element_bytes);
     let origin = i64::from(at[0]) * size;
     let (start, end) = (origin.max(0), (origin + ROW as i64).min(spec.dims[0] as i64 * size));
-    if start < end {
-        let inside = &mut bytes[(start - origin) as usize..(end - origin) as usize];
-        let source = block.global("TMA", address.wrapping_add(start as u64), inside.len(), 16, false);
+    (start < end).then(|| ((start - origin) as usize..(end - origin) as usize, address.wrapping_add(start as u64)))
+}
+
+/// That row, with zeros for whatever lies outside the tensor.
+fn read_row(block: &Block, spec: &TensorMapSpec, at: &[i32], row: u32) -> [u8; ROW] {
+    let mut bytes = [0; ROW];
+    if let Some((inside, address)) = find_row(spec, at, row) {
+        let inside = &mut bytes[inside];
+        let source = block.global("TMA", address, inside.len(), 16, false);
         // SAFETY: the source is in a region, which the caller of `launch` keeps readable.
         inside.copy_from_slice(unsafe { std::slice::from_raw_parts(source, inside.len()) });
     }
     bytes
 }
 
+/// The rows of a box, whose first is at a `shared` address.
+fn box_rows(spec: &TensorMapSpec, shared: u32) -> u32 {
+    require!(
+        shared.is_multiple_of(ROW as u32),
+        Misaligned,
+        "TMA needs {ROW}-byte alignment at shared address {shared}"
+    );
+    spec.box_dims[1..spec.rank as usize].iter().fold(1, |rows: u32, &extent| rows.saturating_mul(extent))
+}
+
 fn copy_box(block: &mut Block, spec: &TensorMapSpec, at: &[i32], to: u32, barrier: u32) {
-    require!(to.is_multiple_of(ROW as u32), Misaligned, "TMA needs {ROW}-byte alignment at shared address {to}");
+    let rows = box_rows(spec, to);
     let (index, stamp) = block.start_copy("TMA", barrier);
-    let rows = spec.box_dims[1..at.len()].iter().fold(1, |rows: u32, &extent| rows.saturating_mul(extent));
     for row in 0..rows {
         let bytes = read_row(block, spec, at, row);
         let (shared, access) = block.shared_async("TMA", stamp);
@@ -77,6 +94,23 @@ pub unsafe fn tma_load<const RANK: usize>(to: u32, map: u64, at: [i32; RANK], ba
     // SAFETY: the caller's contract.
     let spec = unsafe { read_map(map, &at) };
     with(|block| copy_box(block, &spec, &at, to, barrier));
+}
+
+/// `cp.async.bulk.tensor`, from shared to global memory.
+///
+/// # Safety
+/// As [`tma_load`].
+pub unsafe fn tma_store<const RANK: usize>(map: u64, at: [i32; RANK], from: u32) {
+    // SAFETY: the caller's contract.
+    let spec = unsafe { read_map(map, &at) };
+    require!(at.iter().all(|&origin| origin >= 0), IllegalInstruction, "TMA stores a box that starts at {at:?}");
+    for row in 0..box_rows(&spec, from) {
+        let Some((inside, to)) = find_row(&spec, &at, row) else { continue };
+        require!(inside.len().is_multiple_of(CHUNK), IllegalInstruction, "only whole chunks of a store are modelled");
+        let first = from + row * ROW as u32;
+        let sources: Vec<_> = inside.step_by(CHUNK).map(|offset| swizzle(first + offset as u32)).collect();
+        with(|block| enqueue(block, "TMA", to, &sources, false));
+    }
 }
 
 /// `cp.async.bulk.prefetch.tensor`, which only checks its operands.

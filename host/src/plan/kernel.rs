@@ -6,19 +6,23 @@ use crate::problem::{Limits, Problem};
 use crate::{Arch, DType, Error, Result, Softmax};
 use ferroflash_kernels::arch::Format;
 use ferroflash_kernels::params::Window;
-use ferroflash_kernels::variants::{self, Family, ForwardKernel, Kernel, Masking, Role};
+use ferroflash_kernels::variants::{self, Family, ForwardKernel, Kernel, Masking, Role, Variant};
 
 /// The driver keeps this much of a multiprocessor's shared memory for each CTA.
 const RESERVED_BYTES: u32 = 1024;
-/// From this length on, larger tiles gain more than their ragged last one loses.
+/// From this length on, larger tiles gain more than they waste under a causal mask.
 const LONG: usize = 4096;
-/// Below this length a tile's start and end take too much of its time for larger tiles to gain.
-const FEWEST_FOR_LARGE_TILES: usize = 1024;
-/// Below this length, smaller tiles waste enough less to win even in e4m3.
+/// Below so many keys a tile's start and end take too much of its time for larger tiles to gain.
+const FEWEST_FOR_LARGE_TILES: usize = 384;
+/// What a tile's start and end cost, in keys.
+const TILE_OVERHEAD: usize = 160;
+/// Below this length, smaller tiles waste enough less to win even in e4m3. At head dim 64 it is half as much.
 const SHORT: usize = 2048;
 /// Up to so many keys for the mean query, two CTAs that take one step at a time beat one that overlaps its steps.
 const FEW_KEYS: usize = 640;
-/// A block's fixed cost there, in keys.
+/// The same for the longest tile, where each has a multiprocessor to itself.
+const FEW_KEYS_IN_ONE_WAVE: usize = 448;
+/// A block's fixed cost in that loop, in keys.
 const BLOCK_OVERHEAD: usize = 24;
 /// TMA keeps up with boxes of so many keys.
 const FEWEST_BOX_KEYS: usize = 8;
@@ -61,7 +65,7 @@ pub(super) fn choose(problem: &Problem, limits: &Limits, family: Family) -> Resu
             .find(|forward| forward.kernel.name == name && runs(forward.kernel.family))
             .ok_or_else(|| Error::unsupported("the name", name, "one that suits the problem and the device"));
     }
-    able.filter(|forward| forward.kernel.family == family && serves(forward.role, problem, limits))
+    able.filter(|forward| forward.kernel.family == family && serves(forward, problem, limits))
         .min_by_key(|forward| {
             let width = forward.variant.head_dim + forward.variant.value_dim;
             (
@@ -120,26 +124,41 @@ pub(super) fn family(problem: &Problem, limits: &Limits) -> Result<Family> {
     }
 }
 
-/// Tiles of 192 rows take a sixth less time for each row than those of 128. Both kernels give the same bits.
-fn is_long(problem: &Problem, limits: &Limits) -> bool {
-    let length = problem.sizes.seqlen_q.min(problem.sizes.seqlen_k);
-    let waves = |rows| count_tiles(problem, rows, 0).div_ceil(limits.multiprocessors.max(1).into());
-    let saves_time = || !is_uneven(problem) && length >= FEWEST_FOR_LARGE_TILES && 160 * waves(192) < 128 * waves(128);
-    is_dense(problem)
-        && !has_few_keys(problem)
-        && problem.options.window.0.is_none()
-        && (length >= LONG || saves_time())
+/// How often the device is filled by tiles of so many `rows`.
+fn waves(problem: &Problem, limits: &Limits, rows: usize) -> u128 {
+    count_tiles(problem, rows, 0).div_ceil(limits.multiprocessors.max(1).into())
+}
+
+/// Whether a `large` variant's tiles of 192 rows beat those of 128. For each key, they take as long as 160 rows of the
+/// smaller ones at head dim 64, and as 170 at 96.
+fn is_long(problem @ Problem { sizes, options, .. }: &Problem, limits: &Limits, large: &Variant) -> bool {
+    // Only blocks of as many keys give the same bits.
+    if !is_dense(problem) || options.window.0.is_some() || options.batch_invariant && large.keys != 128 {
+        return false;
+    }
+    let (is_narrow, is_stepwise) = (large.head_dim <= 64, large.head_dim <= 64 && has_few_keys(problem, limits));
+    let cost = |rows, weight: u128, keys| {
+        waves(problem, limits, rows) * weight * (sizes.seqlen_k.next_multiple_of(keys) + TILE_OVERHEAD) as u128
+    };
+    let saves_time =
+        cost(192, if is_narrow { 160 } else { 170 }, large.keys) < cost(128, 128, if is_stepwise { 64 } else { 128 });
+    if !is_uneven(problem) {
+        return saves_time && sizes.seqlen_k >= FEWEST_FOR_LARGE_TILES;
+    }
+    // In a few waves, the short tiles at the end decide.
+    let is_crowded = is_narrow && sizes.seqlen_k > 2 * FEW_KEYS && waves(problem, limits, 192) > 2;
+    sizes.seqlen_q.min(sizes.seqlen_k) >= LONG || saves_time && is_crowded
 }
 
 /// At head dim 64 the smaller tiles win only where a mask adds to the waste.
-fn is_short(problem: &Problem) -> bool {
-    let sizes = &problem.sizes;
-    let gains = sizes.head_dim.max(sizes.value_dim) > 64 || is_uneven(problem);
-    gains && is_dense(problem) && sizes.seqlen_q.max(sizes.seqlen_k) < SHORT
+fn is_short(problem @ Problem { sizes, .. }: &Problem) -> bool {
+    let length = sizes.seqlen_q.max(sizes.seqlen_k);
+    let is_narrow = sizes.head_dim.max(sizes.value_dim) <= 64;
+    is_dense(problem) && if is_narrow { is_uneven(problem) && length < SHORT / 2 } else { length < SHORT }
 }
 
 /// Whether a tile's start and end weigh more than overlapping its products gains.
-fn has_few_keys(problem: &Problem) -> bool {
+fn has_few_keys(problem: &Problem, limits: &Limits) -> bool {
     let (sizes, Window { left, right }) = (&problem.sizes, launch::window(problem));
     // Two CTAs for each multiprocessor would spread over those of the margin too.
     if problem.options.sm_margin > 0 || problem.options.batch_invariant {
@@ -150,6 +169,9 @@ fn has_few_keys(problem: &Problem) -> bool {
         // short sequences, and causal models long ones.
         (true, false) if right != 0 || sizes.head_dim.max(sizes.value_dim) <= 32 => return true,
         (true, false) => usize::MAX,
+        (false, false) if waves(problem, limits, 128) == 1 => {
+            return sizes.seqlen_k.min(left as usize + right as usize) <= FEW_KEYS_IN_ONE_WAVE;
+        }
         (false, _) if right == 0 => sizes.seqlen_k - sizes.seqlen_q.min(sizes.seqlen_k) / 2,
         _ => sizes.seqlen_k,
     };
@@ -165,12 +187,12 @@ fn is_dense(problem: &Problem) -> bool {
     problem.offsets.is_none() && problem.cache.is_none()
 }
 
-fn serves(role: Role, problem: &Problem, limits: &Limits) -> bool {
+fn serves(&ForwardKernel { role, variant, .. }: &ForwardKernel, problem: &Problem, limits: &Limits) -> bool {
     match problem.options.softmax {
         Softmax::Auto if problem.dropout.is_some() => matches!(role, Role::Auto | Role::Vector),
-        Softmax::Auto if role == Role::Long => is_long(problem, limits),
+        Softmax::Auto if role == Role::Long => is_long(problem, limits, &variant),
         Softmax::Auto if role == Role::Short => is_short(problem),
-        Softmax::Auto if role == Role::FewKeys => has_few_keys(problem),
+        Softmax::Auto if role == Role::FewKeys => has_few_keys(problem, limits),
         Softmax::Auto if role == Role::Split => splits::pay(problem, limits),
         Softmax::Auto => matches!(role, Role::Auto | Role::Tensor),
         Softmax::Vector => role == Role::Vector,

@@ -1,4 +1,4 @@
-//! The tensor maps through which Hopper's kernels load, over (column, head, token, batch, 1).
+//! The tensor maps through which Hopper's kernels load and store, over (column, head, token, batch, 1).
 
 use crate::DType;
 use crate::problem::Problem;
@@ -12,6 +12,12 @@ const BOX_BYTES: u32 = 128;
 pub(super) fn queries(problem: &Problem, Forward { q, schedule, .. }: &Forward) -> TensorMapSpec {
     let shape = [problem.sizes.batch, problem.sizes.seqlen_q, problem.sizes.heads, problem.sizes.head_dim];
     map(problem.sizes.dtype, q, shape, [1 << schedule.pack_log2, 64 >> schedule.pack_log2])
+}
+
+/// A box holds the 16 rows of one warp. The output has 16 bits, whichever its type.
+pub(super) fn output(Problem { sizes, .. }: &Problem, Forward { out, schedule, .. }: &Forward) -> TensorMapSpec {
+    let heads = 16.min(1 << schedule.pack_log2);
+    map(DType::Bf16, out, [sizes.batch, sizes.seqlen_q, sizes.heads, sizes.value_dim], [heads, 16 / heads])
 }
 
 /// Of the keys or the values.

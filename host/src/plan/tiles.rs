@@ -122,7 +122,11 @@ impl Tiles {
                 q: queue.tensor_map(&maps::queries(problem, &params))?,
                 k: queue.tensor_map(&maps::keys(problem, &params, &params.k, sizes.head_dim))?,
                 v: queue.tensor_map(&values)?,
+                ..maps
             };
+        }
+        if self.forward.variant.stages_output {
+            maps.out = queue.tensor_map(&maps::output(problem, &params))?;
         }
         queue.launch(&self.forward.kernel, self.grid, &Mapped { maps, forward: params })
     }

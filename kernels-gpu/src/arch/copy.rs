@@ -24,6 +24,16 @@ instructions! {
             in(reg64) map, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3], in(reg32) at[4])
     }
 
+    /// Starts copying a box the other way, as a bulk copy. What lies outside the tensor is left out.
+    ///
+    /// # Safety
+    /// As [`tma_load`] for `map` and the alignment, and otherwise as [`bulk_store`].
+    pub unsafe fn tma_store(map: u64, at: [i32; 5], from: u32) {
+        asm!("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [{}, {{{}, {}, {}, {}, {}}}], [{}];",
+            in(reg64) map,
+            in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) at[3], in(reg32) at[4], in(reg32) from)
+    }
+
     /// Starts copying a multiple of 16 `bytes` from shared to global memory.
     ///
     /// # Safety

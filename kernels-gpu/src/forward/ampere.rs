@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::kernel::Family;
 use crate::mask::KeyBlocks;
 use crate::params::Forward;
-use crate::softmax::{Output, SecondLevel, Softmax};
+use crate::softmax::{Moves, Output, SecondLevel, Softmax};
 use crate::tile::{Accumulator, Extent, N, Operand, Shared, Threads, any, uniform, warp};
 use crate::work::{SharedRows, WorkTile};
 
@@ -68,7 +68,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, _address: u64) {
 
     let mut suspects = Suspects::NONE;
     for i in 0..count {
-        suspects = suspects.with_fragment(i, epilogue(params, rows(i as u32), &softmax[i], &output[i]));
+        suspects = suspects.with_fragment(i, epilogue(params, rows(i as u32), &softmax[i], &output[i], None));
     }
     let mut fragment = 0;
     while any(suspects.exist()) {
@@ -144,7 +144,7 @@ unsafe fn attend<C: Config>(
             }
             for i in 0..count {
                 to_scores::<C>(&mut scores[i], visits[i], &masks[i], score_mod);
-                output[i].rescale(softmax[i].update_max(&mut scores[i], masks[i].exists, false));
+                output[i].rescale(softmax[i].update_max(&mut scores[i], masks[i].exists, Moves::USUAL));
             }
             // No branch from here on, so ptxas interleaves the exponentials with the products.
             let mut p = [Operand::zero(); 2];
@@ -167,7 +167,8 @@ unsafe fn attend<C: Config>(
         }
     }
     if SecondLevel::<C>::has_flushed(blocks_again(), blocks.last()) {
-        (0..count).for_each(|i| second_level(rows[i]).merge(&mut output[i], &softmax[i], output_rows(params, rows[i])));
+        (0..count)
+            .for_each(|i| second_level(rows[i]).merge(&mut output[i], &mut softmax[i], output_rows(params, rows[i])));
     }
     (softmax, output)
 }

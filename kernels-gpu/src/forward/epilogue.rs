@@ -1,26 +1,27 @@
 //! Writes a fragment's output and LSE.
 
 use super::fallback::Suspects;
-use super::hopper::Layout;
-use super::{Wide, output_scale, writes_bf16};
+use super::hopper::{Layout, Staging};
+use super::{Wide, output_rows, output_scale, writes_bf16};
 use crate::arch;
 use crate::config::Config;
 use crate::params::Forward;
 use crate::softmax::{Output, RowResult, Softmax};
-use crate::tile::{Bf16, GlobalRows, column};
+use crate::tile::{Bf16, GlobalRows, any, column};
 use crate::work::{Query, Rows, SharedRows};
 
 /// Normalises and stores this lane's rows, and returns those that the fallback must look at.
 ///
 /// # Safety
 /// The warp is converged, and `params` describes the tensors that the rows are in. Their tile is still in shared
-/// memory.
+/// memory. A `staging` suits the tile, and its shared memory is free.
 #[inline]
 pub unsafe fn epilogue<C: Config>(
     params: &Forward,
     shared_rows: SharedRows,
     softmax: &Softmax<C>,
     output: &Output<C>,
+    staging: Option<Staging<C>>,
 ) -> Suspects {
     let rows = &shared_rows.load();
     let (mut values, is_masked) = (output.values, params.window.fully_masked_rows(rows));
@@ -32,9 +33,15 @@ pub unsafe fn epilogue<C: Config>(
     values.scale_rows(results.map(|result| result.normaliser * scale(result)));
     let out = rows.in_tensor(&params.out, params.value_dim);
     let numbers = if writes_bf16::<C>(params) { values.narrow::<Bf16>().cast() } else { values.narrow::<Wide<C>>() };
-    match Layout::<C>::scratch(rows.first) {
-        Some(scratch) => GlobalRows { lane: shared_rows.opaque_lane(), ..out }.store_through(&numbers, scratch),
-        None => out.store(&numbers),
+    // TMA would also write the rows that do not exist.
+    match (staging.filter(|_| !any(!out.wanted[1])), Layout::<C>::scratch(rows.first)) {
+        (Some(staging), _) => staging.store(rows, &numbers),
+        // Worked out again in this rare branch, the addresses take no registers before it.
+        (_, Some(scratch)) if C::VARIANT.stages_output => {
+            output_rows(params, shared_rows).store_through(&numbers, scratch)
+        }
+        (_, Some(scratch)) => GlobalRows { lane: shared_rows.opaque_lane(), ..out }.store_through(&numbers, scratch),
+        _ => out.store(&numbers),
     }
     for row in 0..2 {
         store_lse(params, rows, rows.mine()[row], results[row].lse, out.wanted[row]);

@@ -177,6 +177,24 @@ impl<'a> Mask<'a> {
         if self.is_partial::<W>(Visit::at(block * W::N as u32)) { block as i32 } else { lowest_full as i32 - 1 }
     }
 
+    /// Whether some row sees at most so many `keys` beyond the block from `start`, in the blocks that came before it.
+    #[inline]
+    pub fn follows_few_keys<W: Extent>(&self, start: u32, keys: u32) -> bool {
+        self.common.last < (start + W::N as u32 + keys) as i32
+    }
+
+    /// Of which of this lane's rows that is true.
+    ///
+    /// # Safety
+    /// As [`Self::new`].
+    #[inline(always)]
+    pub unsafe fn rows_after_few_keys<W: Extent>(&self, start: u32, keys: u32) -> [bool; 2] {
+        if !self.follows_few_keys::<W>(start, keys) {
+            return [false; 2];
+        }
+        self.window.key_ranges(&self.rows.load()).map(|range| range.last < (start + W::N as u32 + keys) as i32)
+    }
+
     /// Whether the window lets any row from this fragment down to the one of `lowest` see a key of the block from
     /// `start`.
     #[inline]

@@ -108,7 +108,17 @@ impl Receiver {
     /// See the type. There is a current job.
     #[inline]
     pub unsafe fn job(&self) -> Job {
-        let (tile, words) = WorkTile::load(self.0.wait());
+        self.0.wait();
+        self.seen_job()
+    }
+
+    /// As [`Self::job`], without waiting for it again.
+    ///
+    /// # Safety
+    /// See the type. [`Self::has_job`] has seen the current job.
+    #[inline]
+    pub unsafe fn seen_job(&self) -> Job {
+        let (tile, words) = WorkTile::load(self.0.stage());
         Job { tile, blocks: KeyBlocks::from_words(words.map(|word| uniform(word))) }
     }
 

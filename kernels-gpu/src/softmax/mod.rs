@@ -13,7 +13,7 @@ mod result;
 mod second_level;
 mod tensorized;
 
-pub use max::Speculation;
+pub use max::{Moves, Speculation};
 pub use online::{MaxAndSum, OnlineSoftmax};
 pub use output::{Output, Rescale};
 pub use result::RowResult;
@@ -67,18 +67,18 @@ impl<C: Config> Softmax<C> {
         Self { max, shift: [0.0; 2], sum: [0.0; 2], scale, natural_scale: score_mod.scale, config: PhantomData }
     }
 
-    /// Lets the row maxes follow a block's masked scores, and subtracts from them what the exponentials will not. The
-    /// maxes go down only if they `may_fall`.
+    /// Lets the row maxes follow a block's masked scores, and subtracts from them what the exponentials will not.
     ///
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn update_max(&mut self, scores: &mut Scores<C>, exists: [bool; 2], may_fall: bool) -> Rescale {
+    pub unsafe fn update_max(&mut self, scores: &mut Scores<C>, exists: [bool; 2], moves: Moves) -> Rescale {
+        let Moves { may_fall, is_tentative } = moves;
         let (largest, old, scale) = (scores.reduce(arch::max), self.maxes(), self.scale);
         let fused = |max: [f32; 2]| max.map(|max| Offset::fused::<C>(max, scale).shift);
         let is_rare =
             |max: [f32; 2]| max::needs_base::<C>(max[0], scale) | max::needs_base::<C>(max[1], scale) | may_fall;
-        let Some(new) = max::raised::<C>(old, largest, scale, exists, is_rare(old)) else {
+        let Some(new) = max::raised::<C>(old, largest, scale, exists, is_tentative, is_rare(old)) else {
             self.shift = fused(old);
             return Rescale::NONE;
         };
@@ -109,7 +109,7 @@ impl<C: Config> Softmax<C> {
     /// The warp is converged.
     #[inline]
     pub unsafe fn start(&mut self, scores: &mut Scores<C>, exists: [bool; 2]) {
-        self.update_max(scores, exists, false);
+        self.update_max(scores, exists, Moves::USUAL);
         self.sum = [0.0; 2];
     }
 
@@ -219,12 +219,7 @@ impl<C: Config> Softmax<C> {
         let (maxes, offsets) = (self.maxes(), self.offsets(self.maxes()));
         let mut results = [RowResult::FULLY_MASKED; 2];
         for row in 0..2 {
-            let on_vector_units = || across_row(self.sums()[row], |a, b| a + b);
-            let sum = match (Output::<C>::HAS_SUMS, SecondLevel::<C>::TAKES_SUMS) {
-                (true, true) => output.sum(row) + on_vector_units(),
-                (true, false) => output.sum(row),
-                (false, _) => on_vector_units(),
-            };
+            let sum = if Output::<C>::HAS_SUMS { output.sum(row) } else { across_row(self.sums()[row], |a, b| a + b) };
             let Offset { base, shift } = offsets[row];
             let result = RowResult {
                 normaliser: arch::reciprocal(sum),

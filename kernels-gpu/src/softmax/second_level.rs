@@ -9,7 +9,7 @@ use super::{Output, Softmax};
 use crate::arch;
 use crate::config::Config;
 use crate::mask::KeyBlocks;
-use crate::tile::{Accumulator, Bf16, Element, Extent, FLUSH_INTERVAL, GlobalRows, Storage, any, column};
+use crate::tile::{Accumulator, Bf16, Element, Extent, FLUSH_INTERVAL, GlobalRows, Storage, across_row, any, column};
 use core::marker::PhantomData;
 
 /// The most keys in a flush interval of e4m3.
@@ -74,11 +74,15 @@ impl<C: Config> SecondLevel<C> {
             if has_flushed {
                 rows.add_to(&mut output.values, self.factors(softmax));
             }
+            // Gathering leaves no register to keep their address in.
+            if C::VARIANT.gathers {
+                self.store_maxes(softmax);
+            }
             rows.take_from(&mut output.values);
         }
-        arch::sync_warp();
-        arch::store_shared_x2(self.maxes(), softmax.maxes().map(f32::to_bits), column() == 0);
-        arch::sync_warp();
+        if !C::VARIANT.gathers {
+            self.store_maxes(softmax);
+        }
         if Self::TAKES_SUMS {
             // Two of a row's four lanes keep its sum.
             softmax.add_to_sums([0, 1].map(|row| 0.5 * output.sum(row)));
@@ -86,12 +90,17 @@ impl<C: Config> SecondLevel<C> {
         }
     }
 
-    /// Gives back what the flushes took of the output.
+    /// Gives back what the flushes took of the output and of its row sums.
     ///
     /// # Safety
     /// As [`Self::flush`], which the warp has called for this tile.
     #[inline]
-    pub unsafe fn merge(&self, output: &mut Output<C>, softmax: &Softmax<C>, rows: GlobalRows) {
+    pub unsafe fn merge(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, rows: GlobalRows) {
+        if Self::TAKES_SUMS {
+            let sums = softmax.sums().map(|share| across_row(share, |a, b| a + b));
+            output.sums.update(|sum, row, _| sum + sums[row]);
+            softmax.set_sums([0.0; 2]);
+        }
         let factors = self.factors(softmax);
         if !C::IS_FP8 {
             return rows.add_to(&mut output.values, factors);
@@ -139,6 +148,13 @@ impl<C: Config> SecondLevel<C> {
         }
     }
 
+    #[inline]
+    unsafe fn store_maxes(&self, softmax: &Softmax<C>) {
+        arch::sync_warp();
+        arch::store_shared_x2(self.maxes(), softmax.maxes().map(f32::to_bits), column() == 0);
+        arch::sync_warp();
+    }
+
     /// What follows the row maxes' moves since the last flush.
     #[inline]
     unsafe fn factors(&self, softmax: &Softmax<C>) -> [f32; 2] {
@@ -153,7 +169,13 @@ impl<C: Config> SecondLevel<C> {
 
     #[inline]
     fn values(&self, pair: usize) -> u32 {
-        self.address + 16 * (pair as u32 * Self::THREADS + self.thread)
+        self.room() + 16 * (32 * pair as u32 + self.thread % 32)
+    }
+
+    /// In e4m3: where the warp's second sum is. It is as large as the warp's output, and free after [`Self::merge`].
+    #[inline]
+    pub fn room(&self) -> u32 {
+        self.address + self.thread / 32 * (16 * 32 * Self::PAIRS as u32)
     }
 
     /// Four lanes share them.

@@ -235,10 +235,25 @@ impl Consumer {
         self.pipeline.stage(count)
     }
 
-    /// Leaves the oldest stage to another consumer.
+    /// Leaves the oldest stage to another consumer, or to [`Self::release_skipped_if`].
     #[inline]
     pub fn skip(&mut self) {
         self.released += 1;
+    }
+
+    /// The address of the stage that was skipped last.
+    #[inline]
+    pub fn skipped_stage(&self) -> u32 {
+        self.pipeline.stage(self.released.wrapping_sub(1))
+    }
+
+    /// Gives that stage back after all, if the warp `is_done` with it.
+    ///
+    /// # Safety
+    /// As [`Self::release_if`].
+    #[inline]
+    pub unsafe fn release_skipped_if(&self, is_done: bool) {
+        arch::mbarrier_arrive(self.pipeline.empty(self.released.wrapping_sub(1)), is_done & (lane() == 0));
     }
 
     /// Gives the oldest stage back.

@@ -19,6 +19,7 @@ pub(super) const HOPPER_128: Variant = Variant {
     masking: Masking::Window,
     stages: 2,
     query_stages: 2,
+    stages_output: true,
     has_ping_pong: true,
     max: Exact,
     row_sum: Vector,
@@ -31,8 +32,10 @@ pub(super) const HOPPER_64: Variant =
 const HOPPER_32: Variant = Variant { head_dim: 32, value_dim: 32, ..HOPPER_64 };
 const HOPPER_64_LONG: Variant = Variant { warps: 12, holds_queries: false, ..HOPPER_64 };
 const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
-const HOPPER_192: Variant = Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, ..HOPPER_128 };
-const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, ..HOPPER_128 };
+const HOPPER_96_LONG: Variant = Variant { warps: 12, keys: 96, holds_queries: false, ..HOPPER_96 };
+const HOPPER_192: Variant =
+    Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, stages_output: false, ..HOPPER_128 };
+const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, stages_output: false, ..HOPPER_128 };
 const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
 
 const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
@@ -40,10 +43,18 @@ const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, ..FP8_64 
 const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
 const FP8_128_SHORT: Variant =
     Variant { holds_queries: true, reads_pages: false, stages: 4, query_stages: 1, ..HOPPER_128 };
-const FP8_256: Variant = Variant { keys: 128, reads_pages: false, ..HOPPER_256 };
+const FP8_256: Variant = Variant { keys: 128, reads_pages: false, stages_output: true, ..HOPPER_256 };
 
-const AMPERE: Variant =
-    Variant { keys: 64, warps: 4, fragments: 2, blocks: 2, query_stages: 1, has_ping_pong: false, ..HOPPER_128 };
+const AMPERE: Variant = Variant {
+    keys: 64,
+    warps: 4,
+    fragments: 2,
+    blocks: 2,
+    query_stages: 1,
+    stages_output: false,
+    has_ping_pong: false,
+    ..HOPPER_128
+};
 pub(super) const AMPERE_128: Variant = Variant { keys: 32, ..AMPERE };
 /// It takes every register, and two blocks do not fit an A100's shared memory.
 const AMPERE_128_LARGE: Variant = Variant { reads_pages: false, ..AMPERE };
@@ -82,18 +93,19 @@ const fn stepwise(tiles: Variant, keys: usize, stages: u32) -> Variant {
         keys,
         stages,
         holds_queries: false,
+        stages_output: false,
         has_ping_pong: false,
         ..tiles.softmax(Conditional, Product)
     }
 }
 
 const fn splitting(tiles: Variant) -> Variant {
-    Variant { splits: true, query_stages: 1, ..tiles }
+    Variant { splits: true, query_stages: 1, stages_output: false, ..tiles }
 }
 
 /// The bias takes the shared memory of a stage.
 const fn biased(tiles: Variant) -> Variant {
-    Variant { masking: Masking::Bias, query_stages: 1, ..tiles }
+    Variant { masking: Masking::Bias, query_stages: 1, stages_output: false, ..tiles }
 }
 
 /// With every option, and blocks of so many `keys`.
@@ -118,6 +130,7 @@ forward_kernels! {
     sm90_bf16_d256_full: hopper, Bf16, TensorFull, HOPPER_256.softmax(Exact, Product);
     sm90_bf16_d64_long: hopper, Bf16, Long, speculative(HOPPER_64_LONG, Widened, 0);
     sm90_bf16_d96: hopper, Bf16, Auto, speculative(HOPPER_96, Product, 6);
+    sm90_bf16_d96_long: hopper, Bf16, Long, speculative(HOPPER_96_LONG, Product, 0);
     sm90_bf16_d192_128: hopper, Bf16, Auto, speculative(HOPPER_192_128, Rounded, 6);
     sm90_bf16_d192: hopper, Bf16, Auto, speculative(HOPPER_192, Rounded, 2);
     sm90_bf16_d256: hopper, Bf16, Auto, speculative(HOPPER_256, Rounded, 2);
@@ -133,6 +146,7 @@ forward_kernels! {
     sm90_f16_d256_full: hopper, F16, TensorFull, HOPPER_256.softmax(Exact, Product);
     sm90_f16_d64_long: hopper, F16, Long, speculative(HOPPER_64_LONG, Widened, 0);
     sm90_f16_d96: hopper, F16, Auto, speculative(HOPPER_96, Product, 6);
+    sm90_f16_d96_long: hopper, F16, Long, speculative(HOPPER_96_LONG, Product, 0);
     sm90_f16_d192_128: hopper, F16, Auto, speculative(HOPPER_192_128, Rounded, 6);
     sm90_f16_d192: hopper, F16, Auto, speculative(HOPPER_192, Rounded, 2);
     sm90_f16_d256: hopper, F16, Auto, speculative(HOPPER_256, Rounded, 2);

@@ -71,7 +71,7 @@ pub enum Role {
     TensorFull,
     /// `auto`, where another combination is faster than `tensor`.
     Auto,
-    /// `auto`, for a dense batch of long sequences without a window.
+    /// `auto`, for a dense batch without a window, where tiles of 192 rows save time.
     Long,
     /// `auto`, for a dense batch of short sequences.
     Short,

@@ -28,6 +28,8 @@ pub fn add(suite: &mut Suite, config: Config) {
     }
     if config.arch == Arch::Sm90 && config.is_auto() {
         suite.add("larger_tiles_change_no_bit", move |device| larger_tiles_change_no_bit(device, config));
+        suite.add("ragged_tile_first", move |device| check_all(device, config, &ragged_tile_first()));
+        suite.add("outputs_by_tma", move |device| check_all(device, config, &outputs_by_tma(device)));
     }
 }
 
@@ -36,14 +38,52 @@ pub fn add(suite: &mut Suite, config: Config) {
 pub fn on_special_loops(case: Case, turn: usize) -> [Case; 2] {
     [Role::FewKeys, Role::Split].map(|role| {
         let kernels: Vec<_> = lab::kernels().filter(|kernel| kernel.role() == role).collect();
-        let kernel = kernels[turn % kernels.len()];
-        let overrides = Overrides { kernel: Some(kernel.name()), parts: parts(kernel), ..case.overrides };
-        Case { dtype: kernel.dtype(), head_dim: kernel.variant().head_dim, overrides, ..case }
+        on_kernel(case, kernels[turn % kernels.len()])
     })
 }
 
-fn parts(kernel: Kernel) -> Option<[u32; 2]> {
-    kernel.variant().splits.then_some([1, 3])
+/// `case` in the type and at the head dim of a `kernel`, which must run it.
+fn on_kernel(case: Case, kernel: Kernel) -> Case {
+    let parts = kernel.variant().splits.then_some([1, 3]);
+    Case {
+        dtype: kernel.dtype().output(),
+        fp8: (kernel.dtype() == DType::E4m3).then_some(Fp8::ALL),
+        head_dim: kernel.variant().head_dim,
+        overrides: Overrides { kernel: Some(kernel.name()), parts, ..case.overrides },
+        ..case
+    }
+}
+
+/// Each of `cases` on each kernel of Hopper's that is named.
+fn on_kernels(cases: &[Case], names: &[&str]) -> Vec<Case> {
+    let named = |name: &&str| lab::kernels().find(|kernel| kernel.name() == format!("sm90_{name}")).unwrap();
+    names.iter().map(named).flat_map(|kernel| cases.iter().map(move |&case| on_kernel(case, kernel))).collect()
+}
+
+/// Under a causal mask, tiles of 192 rows end where the sequence does, unless some queries see no key.
+fn ragged_tile_first() -> Vec<Case> {
+    let cases = [
+        Case::new(400, 400),
+        Case::new(384, 390),
+        Case::new(230, 130),
+        Case { heads: 4, kv_heads: 1, ..Case::new(70, 300) },
+        Case { window: (None, None), ..Case::packed(&[(193, 260), (5, 5), (250, 250)], [2, 3]).with_every_option() },
+    ];
+    on_kernels(&cases.map(|case| Case { causal: true, ..case }), &["f16_d64_long", "bf16_d96_long", "e4m3_d128_tensor"])
+}
+
+/// Warps that leave their rows to TMA, beside and after those that must not: it would write other heads' or other
+/// sequences' rows.
+fn outputs_by_tma(device: &Device) -> Vec<Case> {
+    let grouped = |group: usize, queries| Case { heads: 2 * group, kv_heads: 2, ..Case::new(queries, 140) };
+    let cases = [
+        Case { value_dim: Some(80), ..crowded(device) },
+        Case::packed(&[(40, 140), (17, 3), (33, 260)], [20, 40]),
+        grouped(7, 9),
+        grouped(8, 5),
+        grouped(80, 1),
+    ];
+    on_kernels(&cases, &["bf16_d128_tensor", "e4m3_d256_tensor"])
 }
 
 /// At its full width, over more blocks of keys than it has stages.
@@ -53,9 +93,6 @@ fn runs(device: &Device, config: Config, kernel: Kernel) -> Result<()> {
     // e4m3 flushes its sums after each 1024 keys.
     let most_keys = if kernel.dtype() == DType::E4m3 { 2100 } else { keys };
     let dress = |case| Case {
-        dtype: kernel.dtype().output(),
-        fp8: (kernel.dtype() == DType::E4m3).then_some(Fp8::ALL),
-        head_dim: variant.head_dim,
         value_dim: Some(variant.value_dim),
         dropout: variant.drops.then_some(0.3),
         masks: match variant.masking {
@@ -63,8 +100,7 @@ fn runs(device: &Device, config: Config, kernel: Kernel) -> Result<()> {
             Masking::Custom => Masks { bias: None, ..Masks::every_kind() },
             Masking::Bias => Masks::every_kind(),
         },
-        overrides: Overrides { kernel: Some(kernel.name()), parts: parts(kernel), ..Overrides::default() },
-        ..case
+        ..on_kernel(case, kernel)
     };
     let cases = [
         Case::new(20, most_keys),
@@ -102,8 +138,9 @@ fn larger_tiles_change_no_bit(device: &Device, config: Config) -> Result<()> {
         (DType::Bf16, ["sm90_bf16_d64_tensor", "sm90_bf16_d64_long"]),
         (DType::F16, ["sm90_f16_d64_tensor", "sm90_f16_d64_long"]),
     ];
-    for ((dtype, names), qk) in pairs.into_iter().flat_map(|pair| [(pair, 1.0), (pair, 6.0)]) {
-        let case = Case { dtype, head_dim: 64, values: Values::Normal { qk, v: 1.0 }, ..Case::new(200, 700) };
+    let kinds = [(1.0, false), (6.0, false), (6.0, true)];
+    for ((dtype, names), (qk, causal)) in pairs.into_iter().flat_map(|pair| kinds.map(|kind| (pair, kind))) {
+        let case = Case { dtype, causal, head_dim: 64, values: Values::Normal { qk, v: 1.0 }, ..Case::new(200, 700) };
         let [small, large] = names.map(|name| {
             check(device, config, &Case { overrides: Overrides { kernel: Some(name), ..Overrides::default() }, ..case })
         });

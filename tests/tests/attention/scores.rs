@@ -2,7 +2,7 @@
 //! the fallback for them.
 
 use crate::{
-    case::{Case, Fp8, Values, with_types},
+    case::{Case, Fp8, PerHead, Values, with_types},
     check::{Call, Launch, bytes, each, trace},
     kernels::on_special_loops,
 };
@@ -23,7 +23,7 @@ pub fn add(suite: &mut Suite, config: Config) {
     let dominant = move |position, margin| with(Values::Dominant { position, margin });
     let deviation = move |deviation: f32| with(Values::Normal { qk: deviation.sqrt(), v: 1.0 });
     let (none, all) = (Some(0), Some(QUERIES));
-    let tables: [(&str, Vec<Trial>); 10] = [
+    let tables: [(&str, Vec<Trial>); 11] = [
         ("first_key_far_above", vec![(dominant(0, 60.0), none), (dominant(0, 120.0), all), (dominant(0, 1000.0), all)]),
         (
             "other_keys_far_above",
@@ -55,6 +55,13 @@ pub fn add(suite: &mut Suite, config: Config) {
             [50.0, 64.0, 512.0].map(|cap| (Case { softcap: Some(cap), ..deviation(cap / 3.0) }, None)).into(),
         ),
         (
+            "rises_under_score_mods",
+            vec![
+                (Case { softcap: Some(60.0), ..dominant(KEYS / 2, 200.0) }, None),
+                (Case { alibi: Some(PerHead::Shared), seqlen_q: 400, ..Case::new(QUERIES, KEYS) }, None),
+            ],
+        ),
+        (
             "ordinary_rows",
             // Under the mask, some rows see no key in their first block, and some see none at all.
             vec![(Case::new(QUERIES, KEYS), none), (Case { causal: true, ..Case::new(230, 200) }, none)],
@@ -67,7 +74,8 @@ pub fn add(suite: &mut Suite, config: Config) {
     }
     if !has_group_max(config) {
         suite.add("scores::neighbours_change_no_bit", move |device| {
-            each(&in_each_type(config, &[(deviation(3.0), None); 2]), |(case, _)| {
+            let (sharp, causal) = (deviation(3.0), Case { causal: true, softcap: Some(50.0), ..deviation(3.0) });
+            each(&in_each_type(config, &[sharp, sharp, causal].map(|case| (case, None))), |(case, _)| {
                 with_types!(case, neighbours(device, config, case))
             })
         });

@@ -37,7 +37,7 @@ impl<C: Config> Layout<C> {
     const IS_WIDENED: bool = matches!(C::VARIANT.row_sum, RowSum::Widened);
     const HAS_ONES_TILE: bool = matches!(C::VARIANT.row_sum, RowSum::Product);
     /// A widened product reads only the first columns of its ones, so the others serve as scratch.
-    const SHARES_SCRATCH: bool = Self::IS_WIDENED && !C::IS_FP8;
+    const SHARES_SCRATCH: bool = Self::IS_WIDENED && !C::IS_FP8 && Self::SCRATCH_BYTES <= OnesPanel::<C>::BYTES;
     const VALUE_STAGE: u32 = if C::IS_FP8 {
         TransposedTile::<C>::BYTES + Self::IS_WIDENED as u32 * TransposedTile::<C>::PANELS * OnesTile::<C>::BYTES
     } else {

@@ -9,9 +9,11 @@ mod consumer;
 mod layout;
 mod load;
 mod splits;
+mod staging;
 
 pub use layout::Layout;
 pub use splits::TileSplits;
+pub use staging::Staging;
 
 use crate::arch;
 use crate::config::Config;
@@ -82,7 +84,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
         }
         let group = Warpgroup::join(warp / 4 - 1, C::VARIANT.groups(), C::VARIANT.has_ping_pong);
         let first_row = (warp - 4) * 16;
-        let consumer = consumer::ConsumerWarpgroup::new(params, &layout, group, first_row);
+        let consumer = consumer::ConsumerWarpgroup::new(params, address, &layout, group, first_row);
         // Only a constant keeps the other loops from being compiled, and their shared steps from being called.
         if const { C::VARIANT.splits } {
             consumer.run_split();

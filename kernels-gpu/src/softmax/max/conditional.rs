@@ -32,8 +32,15 @@ const fn threshold<C: Config>() -> f32 {
 /// # Safety
 /// The warp is converged.
 #[inline]
-pub unsafe fn raised<C: Config>(max: [f32; 2], largest: [f32; 2], scale: f32, insists: bool) -> Option<[f32; 2]> {
-    let rises = |row: usize, largest: f32| (largest - max[row]) * scale > threshold::<C>() - lift::<C>();
+pub unsafe fn raised<C: Config>(
+    max: [f32; 2],
+    largest: [f32; 2],
+    scale: f32,
+    is_tentative: [bool; 2],
+    insists: bool,
+) -> Option<[f32; 2]> {
+    let margin = is_tentative.map(|is_tentative| if is_tentative { 0.0 } else { threshold::<C>() - lift::<C>() });
+    let rises = |row: usize, largest: f32| (largest - max[row]) * scale > margin[row];
     arch::vote_any(insists | rises(0, largest[0]) | rises(1, largest[1])).then(|| {
         let largest = largest.map(|largest| across_row(largest, arch::max));
         [0, 1].map(|row| if rises(row, largest[row]) { largest[row] } else { max[row] })

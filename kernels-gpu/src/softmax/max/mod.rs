@@ -18,6 +18,19 @@ use crate::mask::KeyRange;
 use crate::tile::Storage;
 use core::hint::select_unpredictable;
 
+/// How row maxes may move in a block, beyond what their policy asks. Only e4m3, whose P has little range, needs it.
+#[derive(Clone, Copy)]
+pub struct Moves {
+    pub may_fall: bool,
+    /// Which of this lane's row maxes come from so few keys that any larger score replaces them. They would otherwise
+    /// rise in some later block, which a kernel that speculates must then try twice.
+    pub is_tentative: [bool; 2],
+}
+
+impl Moves {
+    pub const USUAL: Self = Self { may_fall: false, is_tentative: [false; 2] };
+}
+
 /// The exponent of a key's P is `(score - base) * scale + shift`, in powers of two.
 ///
 /// Mostly `base` is 0, and one fused instruction gives the exponent. But `shift` is rounded, so a large row max becomes
@@ -94,11 +107,14 @@ pub unsafe fn raised<C: Config>(
     largest: [f32; 2],
     scale: f32,
     exists: [bool; 2],
+    is_tentative: [bool; 2],
     insists: bool,
 ) -> Option<[f32; 2]> {
     match C::VARIANT.max {
         MaxPolicy::Exact => Some(exact::raised(max, largest)),
-        MaxPolicy::Conditional | MaxPolicy::Speculative => conditional::raised::<C>(max, largest, scale, insists),
+        MaxPolicy::Conditional | MaxPolicy::Speculative => {
+            conditional::raised::<C>(max, largest, scale, is_tentative, insists)
+        }
         MaxPolicy::Group => group::raised::<C>(max[0], largest, scale, exists),
     }
 }

@@ -5,10 +5,11 @@
 //! carries across tiles, so one tile is stored while the next one's scores are computed.
 
 mod split;
+mod staged;
 mod stepwise;
 
-use super::bias;
 use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
+use super::{Staging, bias};
 use crate::arch;
 use crate::config::{Config, RowSum};
 use crate::forward::fallback::{Suspects, fallback};
@@ -18,7 +19,7 @@ use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
 use crate::score::ScoreMod;
-use crate::softmax::{Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
+use crate::softmax::{Moves, Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
 use crate::tile::{Consumer, Extent, GlobalRows, InFlight, InHalves, Operand, Product, Right, Transposed, Warpgroup};
 use crate::work::{SharedRows, WorkTile};
 use core::hint::cold_path;
@@ -28,6 +29,8 @@ type P<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
 
 /// A row max from a sequence's last few keys says little about the others, so the block after them is checked too.
 const FEW_KEYS: u32 = 16;
+/// In e4m3 that holds at every row's end, and a row max from so many keys is [tentative](Moves::is_tentative).
+const TENTATIVE_KEYS: u32 = 32;
 
 /// A warpgroup's queries: their stage, and this warp's rows if the variant holds them in registers.
 struct Queries<C: Config> {
@@ -57,7 +60,9 @@ impl<'a, C: Config> Task<'a, C> {
     /// Whether the queries' stage is released after the main loop, which saves a register in it. The next tile's
     /// queries are in another stage by then.
     const RELEASES_Q_LATE: bool =
-        Self::IS_SHORT_OF_REGISTERS && !C::VARIANT.holds_queries && C::VARIANT.query_stages > 1;
+        Self::STAGES_IN_Q || Self::IS_SHORT_OF_REGISTERS && !C::VARIANT.holds_queries && C::VARIANT.query_stages > 1;
+    /// Whether the output may go through the queries' stage, which is then released during the next tile.
+    const STAGES_IN_Q: bool = C::VARIANT.stages_output && !C::IS_FP8;
 
     #[inline]
     unsafe fn mask(&self) -> Mask<'a> {
@@ -67,10 +72,12 @@ impl<'a, C: Config> Task<'a, C> {
     /// The first block after this one on which the warp must not speculate, or -1.
     #[inline]
     unsafe fn next_required_check(&self, softmax: &Softmax<C>, mask: &Mask, block: u32) -> i32 {
-        let partial = mask.next_partial::<C::Keys>(self.blocks.after(block.max(1)));
+        let next = self.blocks.after(block.max(1));
+        let partial = mask.next_partial::<C::Keys>(next);
+        let is_tentative = C::IS_FP8 && mask.follows_few_keys::<C::Keys>(next * C::Keys::N as u32, TENTATIVE_KEYS);
         // In 16 bits a flush is so rare that it need not be looked for in other blocks.
         let flush = if !C::IS_FP8 || softmax.can_fall() { SecondLevel::<C>::next_due(block) } else { -1 };
-        if softmax.has_base() { block as i32 } else { partial.max(flush) }
+        if softmax.has_base() | is_tentative { block as i32 } else { partial.max(flush) }
     }
 }
 
@@ -78,6 +85,8 @@ impl<'a, C: Config> Task<'a, C> {
 /// kernel's contract.
 pub struct ConsumerWarpgroup<'a, C> {
     params: &'a Forward,
+    /// Where the tensor maps are.
+    address: u64,
     group: Warpgroup,
     /// The warp's first row in a tile.
     first_row: u32,
@@ -90,9 +99,9 @@ pub struct ConsumerWarpgroup<'a, C> {
 
 impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     #[inline]
-    pub fn new(params: &'a Forward, layout: &Layout<C>, group: Warpgroup, first_row: u32) -> Self {
+    pub fn new(params: &'a Forward, address: u64, layout: &Layout<C>, group: Warpgroup, first_row: u32) -> Self {
         let [q, k, v] = [layout.queries(group.index), layout.keys(), layout.values()].map(Consumer::new);
-        Self { params, group, first_row, jobs: Receiver::new(layout.jobs()), q, k, v, config: PhantomData }
+        Self { params, address, group, first_row, jobs: Receiver::new(layout.jobs()), q, k, v, config: PhantomData }
     }
 
     /// Works through the CTA's tiles.
@@ -113,8 +122,10 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         bias::request_first::<C>(self.params, self.rows());
         let mut q = self.queries(self.q.wait());
         let mut scores = self.start_scores(&q, self.k.wait()).wait::<0>();
+        let mut is_staged = false;
         loop {
-            let (Progress { softmax, p, output, .. }, has_flushed) = self.attend(&q, scores);
+            let (Progress { mut softmax, p, output, .. }, blocks) = self.attend(&q, scores, is_staged);
+            let has_flushed = SecondLevel::<C>::has_flushed(blocks, blocks.last());
 
             // After the last tile the scores are of stale stages, and dropped: ptxas serialises a conditional wgmma.
             let more = self.jobs.has_job(1);
@@ -125,18 +136,22 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 let rows = SharedRows { address: self.jobs.next_tile_address(), first: self.first_row };
                 bias::request_first::<C>(self.params, rows);
             }
+            let staging = self.staging(blocks, has_flushed);
+            is_staged = staging.is_some();
             let mut output = output.wait::<1>();
             self.v.release();
             if has_flushed {
-                self.second_level().merge(&mut output, &softmax, self.flushed_rows());
+                self.second_level().merge(&mut output, &mut softmax, self.flushed_rows());
             }
 
-            let suspects = epilogue(self.params, self.rows(), &softmax, &output);
+            let suspects = epilogue(self.params, self.rows(), &softmax, &output, staging);
             let more = if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.had_next_job() } else { more };
             let stop = self.group.any(suspects.exist() | !more);
             scores = next.wait::<0>();
             if stop {
                 bias::wait::<C>(self.params);
+                // The fallback reads the output.
+                self.end_staging(is_staged, Staging::<C>::wait);
                 return suspects;
             }
             self.jobs.advance();
@@ -144,10 +159,10 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     }
 
     /// Runs the current tile over its keys, given the dot products with the first block that it visits. Also
-    /// tells whether it has flushed.
+    /// returns its blocks. Meanwhile it releases the last tile's stage, if its output `is_staged` there.
     #[inline]
-    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> (Progress<C>, bool) {
-        let Job { tile, blocks } = self.jobs.job();
+    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>, is_staged: bool) -> (Progress<C>, KeyBlocks) {
+        let Job { tile, blocks } = self.jobs.seen_job();
         let mask = mask::<C>(self.params, self.rows());
         let task = &Task { q, blocks, mask, score_mod: score_mod::<C>(self.params, &tile) };
         let (mut softmax, mut block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
@@ -171,17 +186,21 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         });
 
         let p = with_dropout::<C, _, _>(self.params, mask.rows, visit.start, softmax.accept(p));
+        self.end_staging(is_staged, Staging::<C>::wait_for_reads);
         let mut progress = Progress { p, softmax, speculation, output: Output::zero() };
+        // Otherwise the zeros are written again before the loop, and not while the exponentials run.
+        progress.output.pin();
         while !blocks.is_last(block) {
             // Otherwise LLVM keeps several counters, each with a bound of its own.
             block = arch::opaque(blocks.after(block));
             progress = self.step(task, progress, block);
         }
-        if Task::<C>::RELEASES_Q_LATE {
+        if Task::<C>::STAGES_IN_Q {
+            self.q.skip();
+        } else if Task::<C>::RELEASES_Q_LATE {
             self.q.release();
         }
-        let blocks = if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.job().blocks } else { blocks };
-        (progress, SecondLevel::<C>::has_flushed(blocks, blocks.last()))
+        (progress, if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.seen_job().blocks } else { blocks })
     }
 
     /// Takes one turn on the tensor cores, and turns a block's scores into its P.
@@ -214,9 +233,14 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 // With a bias, that has applied the score mod.
                 if is_checked | !C::HAS_BIAS & score_mod.is_active() {
                     cold_path();
-                    to_scores::<C>(&mut scores, visit, &task.mask(), score_mod);
+                    let edges = task.mask();
+                    to_scores::<C>(&mut scores, visit, &edges, score_mod);
                     if is_checked {
-                        rescale = softmax.update_max(&mut scores, mask.exists, may_fall);
+                        let is_tentative = match C::IS_FP8 && Softmax::<C>::SPECULATES {
+                            true => edges.rows_after_few_keys::<C::Keys>(visit.start, TENTATIVE_KEYS),
+                            false => [false; 2],
+                        };
+                        rescale = softmax.update_max(&mut scores, mask.exists, Moves { may_fall, is_tentative });
                     }
                 }
                 softmax.start_probabilities(scores)
@@ -227,7 +251,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         if !Softmax::<C>::SPECULATES || arch::vote_any(is_checked | may_fall | Speculation::fails(&p)) {
             cold_path();
             if !is_checked && (!may_fall || arch::vote_any(Speculation::fails(&p))) {
-                rescale = softmax.update_max(&mut scores, mask.exists, false);
+                rescale = softmax.update_max(&mut scores, mask.exists, Moves::USUAL);
                 p = softmax.probabilities(scores);
             }
             output.rescale(rescale);
@@ -238,8 +262,9 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 let mask = &task.mask();
                 let visit = if C::IS_CUSTOM { visit } else { Visit::at(block * C::Keys::N as u32) };
                 // A move at a mask's edge or at a flush says nothing of the blocks to come.
-                let has_risen =
-                    rescale.is_needed() & !SecondLevel::<C>::is_due(block) & !mask.is_partial::<C::Keys>(visit);
+                let is_edge = mask.is_partial::<C::Keys>(visit)
+                    | C::IS_FP8 & mask.follows_few_keys::<C::Keys>(visit.start, TENTATIVE_KEYS);
+                let has_risen = rescale.is_needed() & !SecondLevel::<C>::is_due(block) & !is_edge;
                 speculation.plan::<C>(block, has_risen, task.next_required_check(&softmax, mask, block));
             }
         }
@@ -260,7 +285,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     #[inline]
     unsafe fn flush_if_due(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, block: u32) {
         if SecondLevel::<C>::is_due(block) {
-            let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.job().blocks, block + 1);
+            let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.seen_job().blocks, block + 1);
             self.second_level().flush(output, softmax, self.flushed_rows(), has_flushed);
         }
     }

@@ -4,7 +4,7 @@ use super::{ConsumerWarpgroup, Progress};
 use crate::arch;
 use crate::config::Config;
 use crate::forward::{epilogue::epilogue, fallback::fallback, key_blocks, score_mod};
-use crate::softmax::{Output, Softmax};
+use crate::softmax::{Output, SecondLevel, Softmax};
 use crate::tile::uniform;
 
 impl<C: Config> ConsumerWarpgroup<'_, C> {
@@ -22,10 +22,10 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     unsafe fn attend_split(&mut self) {
         let (params, q) = (self.params, self.queries(self.q.wait()));
         let scores = self.start_scores(&q, self.k.wait()).wait::<0>();
-        let (Progress { mut softmax, p, output, .. }, has_flushed) = self.attend(&q, scores);
+        let (Progress { mut softmax, p, output, .. }, blocks) = self.attend(&q, scores, false);
         let mut output = self.group.ping_pong(|| self.start_values(output, &p)).wait::<0>();
-        if has_flushed {
-            self.second_level().merge(&mut output, &softmax, self.flushed_rows());
+        if SecondLevel::<C>::has_flushed(blocks, blocks.last()) {
+            self.second_level().merge(&mut output, &mut softmax, self.flushed_rows());
         }
         let tile = self.rows().load().tile;
         let (count, rooms) =
@@ -40,7 +40,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
             (0..count).for_each(|split| softmax.include_max(rooms.state(split)));
             (0..count).for_each(|split| rooms.add_to(&mut output, softmax.include_sums(rooms.state(split)), split));
         }
-        let suspects = epilogue(params, self.rows(), &softmax, &output);
+        let suspects = epilogue(params, self.rows(), &softmax, &output, None);
         fallback::<C>(params, self.rows(), suspects);
     }
 }

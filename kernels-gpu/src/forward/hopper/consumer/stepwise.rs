@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::forward::fallback::{Suspects, fallback};
 use crate::forward::{epilogue::epilogue, mask, tanh};
 use crate::mask::Visit;
-use crate::softmax::{Output, SecondLevel, Softmax};
+use crate::softmax::{Moves, Output, SecondLevel, Softmax};
 use crate::tile::{Extent, any};
 use core::hint::cold_path;
 
@@ -32,7 +32,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
 
     #[inline]
     unsafe fn attend_stepwise(&mut self) -> Suspects {
-        let (params, blocks) = (self.params, self.jobs.job().blocks);
+        let (params, blocks) = (self.params, self.jobs.seen_job().blocks);
         let (q, mask) = (self.queries(self.q.wait()), mask::<C>(params, self.rows()));
         let (mut softmax, mut output) = (Softmax::<C>::new(&params.score_mod), Output::<C>::zero());
         let mut block = blocks.first();
@@ -45,7 +45,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
                 params.score_mod.apply(&mut scores, mask.rows, visit.start, tanh::<C>());
             }
             mask.apply_by_bits(&mut scores, visit, Softmax::<C>::MASKED);
-            let rescale = softmax.update_max(&mut scores, mask.exists, false);
+            let rescale = softmax.update_max(&mut scores, mask.exists, Moves::USUAL);
             let p = softmax.probabilities(scores);
             let p = softmax.accept(p);
             // A second copy of the loop, for the first block, would not fit the instruction cache.
@@ -63,9 +63,9 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
         }
         self.q.release_by_lane();
         if SecondLevel::<C>::has_flushed(blocks, blocks.last()) {
-            self.second_level().merge(&mut output, &softmax, self.flushed_rows());
+            self.second_level().merge(&mut output, &mut softmax, self.flushed_rows());
         }
-        epilogue(params, self.rows(), &softmax, &output)
+        epilogue(params, self.rows(), &softmax, &output, None)
     }
 
     /// Hands the tile's stages back unread.
@@ -73,7 +73,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     unsafe fn pass_over(&mut self) -> Suspects {
         self.q.wait();
         self.q.release_by_lane();
-        for _ in self.jobs.job().blocks.iter() {
+        for _ in self.jobs.seen_job().blocks.iter() {
             for stages in [&mut self.k, &mut self.v] {
                 stages.wait();
                 stages.release_by_lane();
