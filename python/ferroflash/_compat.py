@@ -160,4 +160,4 @@ def keep_gpu_busy(cycles: int) -> None:
 
 def script_as(function: Callable[..., Any], operator: str) -> None:
     """Makes TorchScript call an operator in a Python function's place."""
-    torch.jit._builtins._register_builtin(function, operator)  # type: ignore[no-untyped-call]
+    torch.jit._builtins._register_builtin(function, operator)

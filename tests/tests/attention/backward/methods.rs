@@ -70,7 +70,8 @@ fn add_method(suite: &mut Suite, config: Config, method: DqMethod, name: &str) {
         ("extreme_logits", extreme_logits()),
     ];
     for (table, mut cases) in tables {
-        let is_served = |case: &Case| case.offsets.is_none() && case.sinks.is_none();
+        let takes_cap = |case: &Case| case.softcap.is_none() || method == DqMethod::StoredDs;
+        let is_served = |case: &Case| case.offsets.is_none() && case.sinks.is_none() && takes_cap(case);
         cases.retain(|case| is_served(case) && case.head_dim.max(case.value_dim.unwrap_or(0)) <= widest);
         suite.add(&format!("backward::{name}::{table}"), move |device| {
             each(&cases, |case| check_by(device, config, method, *case))
