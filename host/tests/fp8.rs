@@ -41,9 +41,9 @@ fn bad_calls_are_named() {
 #[test]
 fn short_sequences_get_smaller_tiles() {
     let cases = [
-        (64, 2047, true, "short"),
-        (64, 2047, false, "tensor"),
-        (64, 2048, true, "tensor"),
+        (64, 1023, true, "short"),
+        (64, 1023, false, "tensor"),
+        (64, 1024, true, "tensor"),
         (128, 2047, false, "short"),
         (128, 2048, false, "tensor"),
     ];
