@@ -24,6 +24,7 @@ usage: cargo xtask COMMAND
 
   build-ptx             compile the kernels, check them and write their images
       --check           write nothing; fail unless the images match the source
+      --quick           assemble only the changed kernels, and a sample of the others
       --only SUBSTRING  only the kernels whose names contain SUBSTRING
       --experiments     also the experimental kernels, into target/kernels-extra
   sass NAME             print a kernel's machine code
@@ -57,11 +58,12 @@ fn dispatch(mut args: Arguments) -> Result<()> {
     }
     let task: Box<dyn FnOnce() -> Result<()>> = match args.subcommand()?.as_deref() {
         Some("build-ptx") => {
-            let check = args.contains("--check");
+            let (check, quick) = (args.contains("--check"), args.contains("--quick"));
             let only: Option<String> = args.opt_value_from_str("--only")?;
             let options = kernels::Options {
                 check,
-                later_gpus: !check && only.is_none(),
+                quick,
+                later_gpus: !check && !quick && only.is_none(),
                 only,
                 experiments: args.contains("--experiments"),
             };

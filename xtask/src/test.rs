@@ -17,7 +17,7 @@ use std::{
 
 /// Runs the C and the Python tests even after an earlier test has failed.
 pub fn run() -> Result<()> {
-    kernels::build(&kernels::Options::default())?;
+    kernels::build(&kernels::Options { quick: true, ..Default::default() })?;
     // The emulator is too slow without optimisation.
     let rust = cargo("test --workspace --release --locked --no-fail-fast").run();
     let c = c::test();

@@ -38,7 +38,7 @@ impl Image {
         [self.path(folder, None), self.path(folder, self.twin().as_ref())]
     }
 
-    fn read(&self, folder: &Path) -> Option<Vec<u8>> {
+    pub fn read(&self, folder: &Path) -> Option<Vec<u8>> {
         let [whole, patch] = self.paths(folder);
         decompress(&whole, &[]).or_else(|| decompress(&patch, &self.twin()?.read(folder)?))
     }

@@ -23,6 +23,9 @@ use images::Image;
 use rayon::prelude::*;
 use std::{collections::BTreeMap, path::PathBuf};
 
+/// A quick build assembles one in so many unchanged kernels, which shows whether ptxas still makes the same cubins.
+const SAMPLE_STEP: usize = 16;
+
 #[derive(Default)]
 pub struct Options {
     /// Compare with the images on disk instead of writing them.
@@ -30,6 +33,8 @@ pub struct Options {
     /// Build only the kernels whose names contain one of these, which commas separate.
     pub only: Option<String>,
     pub experiments: bool,
+    /// Compile all kernels, but assemble only those whose PTX differs from its image, and a sample of the others.
+    pub quick: bool,
     /// Assemble for the GPUs that compile the PTX themselves too, which takes a third of a whole build's time.
     pub later_gpus: bool,
 }
@@ -72,6 +77,14 @@ pub fn build(options: &Options) -> Result<()> {
     let chosen: Vec<&Kernel> =
         all.iter().filter(|kernel| pattern.split(',').any(|part| kernel.name.contains(part))).collect();
     ensure!(!chosen.is_empty(), "no kernel's name contains `{pattern}`; the kernels are: {}", names(&all));
+    let is_trusted = |index: usize, kernel: &Kernel| {
+        options.quick
+            && !index.is_multiple_of(SAMPLE_STEP)
+            && compiler.compile(kernel).is_ok_and(|ptx| is_stored(kernel, &ptx))
+    };
+    let chosen =
+        chosen.into_par_iter().with_max_len(1).enumerate().filter(|&(index, kernel)| !is_trusted(index, kernel));
+    let chosen: Vec<&Kernel> = chosen.map(|(_, kernel)| kernel).collect();
 
     let build = |kernel: &&Kernel| {
         let assembly = assemble::assemble(&ptxas, kernel, compiler.compile(kernel)?)?;
@@ -98,6 +111,12 @@ pub fn build(options: &Options) -> Result<()> {
     problems.extend(store(&all, &sound.collect(), options)?);
     ensure!(problems.is_empty(), "\n{}\nThe PTX and cubins are in {}", problems.join("\n"), work_folder().display());
     Ok(())
+}
+
+/// Whether the library embeds this `ptx` of a kernel, and the cubin that was made and checked with it.
+fn is_stored(kernel: &Kernel, ptx: &str) -> bool {
+    let read = |kind| Image { kernel: kernel.name.clone(), kind }.read(&embedded_folder());
+    read("ptx") == Some(ptx_delta::encode(ptx)) && (!kernel.family.embeds_cubin || read("cubin").is_some())
 }
 
 /// Updates each folder of images, and returns its problems. The kernels that are not among `built` stay as they are.
