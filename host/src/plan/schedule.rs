@@ -16,10 +16,14 @@ pub(super) fn is_uneven(problem: &Problem) -> bool {
     problem.options.has_window() || problem.offsets.is_some() || problem.cache.is_some() || problem.has_custom_mask()
 }
 
+/// The (batch, head) pairs of one sequence, for tiles that hold `2^pack_log2` heads.
+pub(super) fn sequence_pairs(Problem { sizes, .. }: &Problem, pack_log2: u32) -> usize {
+    sizes.kv_heads * (sizes.heads / sizes.kv_heads).div_ceil(1 << pack_log2)
+}
+
 /// The (batch, head) pairs, and the tiles in each, for tiles of so many `rows` that hold `2^pack_log2` heads.
 fn extents(problem: &Problem, rows: usize, pack_log2: u32) -> [usize; 2] {
-    let sizes = &problem.sizes;
-    let pairs = sizes.kv_heads * (sizes.heads / sizes.kv_heads).div_ceil(1 << pack_log2);
+    let (sizes, pairs) = (&problem.sizes, sequence_pairs(problem, pack_log2));
     match problem.offsets {
         Some(_) if sizes.seqlen_q > 0 => [pairs, Offsets::slots(sizes.batch, sizes.seqlen_q, rows >> pack_log2)],
         _ => [pairs * sizes.batch, sizes.seqlen_q.div_ceil(rows >> pack_log2)],

@@ -1,6 +1,6 @@
 //! Split-KV in Hopper's main kernel, for tiles that are too few for the device but have too many rows for decoding.
 
-use super::{decode, kernel, tiles};
+use super::{decode, kernel, schedule, tiles};
 use crate::problem::{Limits, Problem};
 use crate::{Arch, Softmax};
 use ferroflash_kernels::params::{Schedule, TileSplits};
@@ -44,8 +44,7 @@ fn filling(problem @ Problem { sizes, .. }: &Problem, limits: &Limits) -> u128 {
         Some(_) => (tokens + batch * (tile_tokens - 1)) / tile_tokens,
         None => batch * tokens.div_ceil(tile_tokens),
     };
-    let along_heads = sizes.kv_heads * (sizes.heads / sizes.kv_heads).div_ceil(1 << pack_log2);
-    u128::from(limits.multiprocessors) / (along_length * along_heads as u128).max(1)
+    u128::from(limits.multiprocessors) / (along_length * schedule::sequence_pairs(problem, pack_log2) as u128).max(1)
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,17 +59,13 @@ pub(super) struct Splits {
 impl Splits {
     /// Those of a `schedule`, if the `variant` splits.
     pub fn new(problem: &Problem, limits: &Limits, variant: &Variant, schedule: &Schedule) -> Option<Self> {
-        let tiles = schedule.tiles();
-        let (most, shortest) = match problem.options.overrides.parts {
-            Some([_, lengths]) => (lengths, 1),
-            None => (filling(problem, limits) as u32, SHORTEST),
-        };
-        let shape = TileSplits { most: most.clamp(1, MOST), shortest, ..TileSplits::default() };
-        variant.splits.then_some(Self {
-            shape,
-            tiles,
-            warps: variant.warps,
-            room_bytes: TileSplits::room_bytes(variant),
+        variant.splits.then(|| {
+            let (most, shortest) = match problem.options.overrides.parts {
+                Some([_, lengths]) => (lengths, 1),
+                None => (filling(problem, limits) as u32, SHORTEST),
+            };
+            let shape = TileSplits { most: most.clamp(1, MOST), shortest, ..TileSplits::default() };
+            Self { shape, tiles: schedule.tiles(), warps: variant.warps, room_bytes: TileSplits::room_bytes(variant) }
         })
     }
 
