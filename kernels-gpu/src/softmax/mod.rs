@@ -158,6 +158,14 @@ impl<C: Config> Softmax<C> {
         scores
     }
 
+    /// What stands for the result of [`Self::start_probabilities`] where that is skipped. Unset registers would count
+    /// as in use through the whole main loop.
+    #[inline]
+    pub fn unstarted(mut scores: Scores<C>) -> Scores<C> {
+        scores.fragments_mut()[..Self::EARLY_FRAGMENTS].fill([0.0; 4]);
+        scores
+    }
+
     /// The rest of [`Self::probabilities`].
     ///
     /// # Safety

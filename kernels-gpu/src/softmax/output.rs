@@ -52,10 +52,18 @@ impl<C: Config> Output<C> {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn rescale(&mut self, Rescale { factors, is_needed }: Rescale) {
-        if is_needed == 0 {
-            return;
+    pub unsafe fn rescale(&mut self, rescale: Rescale) {
+        if rescale.is_needed() {
+            self.rescale_always(rescale);
         }
+    }
+
+    /// As [`Self::rescale`], without a branch, so that its instructions fill the gaps between a block's exponentials.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn rescale_always(&mut self, Rescale { factors, .. }: Rescale) {
         for j in 0..C::ValueDim::N / 8 {
             let fragment = &mut self.values.fragments_mut()[j];
             *fragment = if is_among(C::VARIANT.tensor_rescale, j) {

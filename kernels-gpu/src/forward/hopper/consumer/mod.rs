@@ -226,7 +226,6 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         let (started, mut output) = finish_values(
             output,
             &mut self.v,
-            params.zero,
             #[inline(always)]
             || {
                 bias::add::<C>(params, rows, &mut scores, visit, turn);
@@ -241,23 +240,26 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                             false => [false; 2],
                         };
                         rescale = softmax.update_max(&mut scores, mask.exists, Moves { may_fall, is_tentative });
+                        return Softmax::<C>::unstarted(scores);
                     }
                 }
                 softmax.start_probabilities(scores)
             },
         );
 
-        let mut p = softmax.finish_probabilities(started);
-        if !Softmax::<C>::SPECULATES || arch::vote_any(is_checked | may_fall | Speculation::fails(&p)) {
-            cold_path();
-            if !is_checked && (!may_fall || arch::vote_any(Speculation::fails(&p))) {
+        let p = 'p: {
+            if !is_checked {
+                let p = softmax.finish_probabilities(started);
+                if !arch::vote_any(Speculation::fails(&p)) {
+                    break 'p p;
+                }
+                cold_path();
                 rescale = softmax.update_max(&mut scores, mask.exists, Moves::USUAL);
-                p = softmax.probabilities(scores);
             }
-            output.rescale(rescale);
+            let p = softmax.probabilities(scores);
+            output.rescale_always(rescale);
             // What was worked out from the block before the exponentials would hold registers through them.
             let block = arch::opaque(block);
-            self.flush_if_due(&mut output, &mut softmax, block);
             if Softmax::<C>::SPECULATES {
                 let mask = &task.mask();
                 let visit = if C::IS_CUSTOM { visit } else { Visit::at(block * C::Keys::N as u32) };
@@ -267,6 +269,13 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 let has_risen = rescale.is_needed() & !SecondLevel::<C>::is_due(block) & !is_edge;
                 speculation.plan::<C>(block, has_risen, task.next_required_check(&softmax, mask, block));
             }
+            if !C::IS_FP8 {
+                self.flush_if_due(&mut output, &mut softmax, block);
+            }
+            p
+        };
+        if C::IS_FP8 {
+            self.flush_if_due(&mut output, &mut softmax, arch::opaque(block));
         }
         let p = with_dropout::<C, _, _>(self.params, mask.rows, visit.start, softmax.accept(p));
         Progress { p, softmax, speculation, output }
@@ -350,12 +359,11 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
 /// The fences keep the early exponentials before the wait and the others after it, where their P can go straight into
 /// the registers that the product has read.
 #[inline(always)]
-unsafe fn finish_values<C: Config>(
+unsafe fn finish_values<C: Config, T>(
     output: InFlight<Output<C>>,
     v: &mut Consumer,
-    zero: u32,
-    start_softmax: impl FnOnce() -> Scores<C>,
-) -> (Scores<C>, Output<C>) {
+    start_softmax: impl FnOnce() -> T,
+) -> (T, Output<C>) {
     let finish = || {
         let output = output.wait::<0>();
         v.release();
@@ -366,12 +374,7 @@ unsafe fn finish_values<C: Config>(
         return (start_softmax(), output);
     }
     let started = start_softmax();
-    arch::scheduling_fence(zero);
-    let output = finish();
-    if Softmax::<C>::SPECULATES {
-        arch::scheduling_fence(zero);
-    }
-    (started, output)
+    (started, finish())
 }
 
 /// The wgmmas that add a block's P V, and the rows of P where the tensor cores sum those.
