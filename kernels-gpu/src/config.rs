@@ -51,6 +51,17 @@ impl Masking {
     }
 }
 
+/// The shared memory in which a warp's output waits for TMA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    /// The stage of the tile's queries. The next tile's are in a second one.
+    Queries,
+    /// In e4m3, the second level of accumulation.
+    SecondLevel,
+    /// One of its own, which two warpgroups use in turn.
+    Common,
+}
+
 /// The compile-time choices of a forward kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Variant {
@@ -82,8 +93,8 @@ pub struct Variant {
     pub stages: u32,
     /// Hopper's stages for each warpgroup's queries.
     pub query_stages: u32,
-    /// Whether Hopper's epilogue leaves the output to TMA.
-    pub stages_output: bool,
+    /// Where Hopper's epilogue leaves the output for TMA, if it does.
+    pub room: Option<Room>,
     /// Whether Hopper's warpgroups take turns on the tensor cores (ping-pong).
     pub has_ping_pong: bool,
 
@@ -143,11 +154,14 @@ impl Variant {
                     self.warps == 8 || !(self.masking.is_custom() || self.drops),
                     "these need tiles that do not move"
                 );
-                let has_spare_stage = self.query_stages == 2 && self.blocks == 1 && self.head_dim == self.value_dim;
-                assert!(
-                    !self.stages_output || is_fp8 || has_spare_stage,
-                    "in 16 bits the output takes the place of a second stage of queries"
-                );
+                let has_room = match self.room {
+                    None => true,
+                    Some(Room::Queries) => self.query_stages == 2 && !is_fp8 && self.head_dim == self.value_dim,
+                    Some(Room::SecondLevel) => is_fp8,
+                    Some(Room::Common) => self.warps == 8,
+                };
+                assert!(has_room, "the output does not fit its room");
+                assert!(self.room.is_none() || self.blocks == 1 && !self.splits, "these main loops store by themselves");
                 let is_plain = !(is_fp8 || self.gathers || self.masking.is_custom());
                 assert!(is_plain || self.blocks == 1 && !self.splits, "only the plain kernel has these main loops");
                 let is_simple = self.warps == 8 && !(speculates || self.holds_queries || self.has_ping_pong);

@@ -1,6 +1,6 @@
 //! The structs that the host fills and a kernel receives by value.
 
-use crate::tile::{Storage, uniform};
+use crate::tile::{E4m3, Storage, uniform};
 use crate::work::WorkTile;
 
 pub use crate::{
@@ -27,7 +27,7 @@ pub struct Maps {
     pub k: TensorMap,
     /// As `k`. In e4m3 it maps the [transposed](crate::transpose) values, over (key, head, column, slot, 1).
     pub v: TensorMap,
-    /// A box holds the rows of one warp. Only variants that [stage](crate::variants::Variant::stages_output) read it.
+    /// A box holds the rows of one warp. Only variants with a [room](crate::variants::Variant::room) for the output read it.
     pub out: TensorMap,
 }
 
@@ -102,8 +102,22 @@ impl Forward {
         if S::BYTES == 2 {
             return self.score_mod;
         }
+        self.score_mod.descaled(f32::from_bits(uniform(self.descale_of_dots(tile).to_bits())))
+    }
+
+    /// The factors on a tile's dot products and on its output, if its keys and values are e4m3.
+    ///
+    /// # Safety
+    /// The descales are readable.
+    #[inline]
+    pub(crate) unsafe fn descales_of(&self, tile: &WorkTile) -> [f32; 2] {
+        [self.descale_of_dots(tile), self.value_descale::<E4m3>(tile)]
+    }
+
+    #[inline]
+    unsafe fn descale_of_dots(&self, tile: &WorkTile) -> f32 {
         let [q, k] = [0, 1].map(|which| self.fp8.descales[which].at(tile.sequence.batch, tile.kv_head));
-        self.score_mod.descaled(f32::from_bits(uniform((q * k).to_bits())))
+        q * k
     }
 
     /// The factor on the output of a tile whose values are of type `S`.

@@ -125,7 +125,7 @@ impl Tiles {
                 ..maps
             };
         }
-        if self.forward.variant.stages_output {
+        if self.forward.variant.room.is_some() {
             maps.out = queue.tensor_map(&maps::output(problem, &params))?;
         }
         queue.launch(&self.forward.kernel, self.grid, &Mapped { maps, forward: params })

@@ -1,52 +1,56 @@
 //! Writes a fragment's output and LSE.
 
 use super::fallback::Suspects;
-use super::hopper::{Layout, Staging};
+use super::hopper::Layout;
 use super::{Wide, output_rows, output_scale, writes_bf16};
 use crate::arch;
 use crate::config::Config;
 use crate::params::Forward;
 use crate::softmax::{Output, RowResult, Softmax};
-use crate::tile::{Bf16, GlobalRows, any, column};
+use crate::tile::{Bf16, Operand, column};
 use crate::work::{Query, Rows, SharedRows};
+
+/// A warp's finished rows, in the output's type.
+pub type Numbers<C> = Operand<Wide<C>, <C as Config>::ValueDim>;
 
 /// Normalises and stores this lane's rows, and returns those that the fallback must look at.
 ///
+/// The rows go first to `leave`, which is told whether TMA could store them, and answers whether it will.
+///
 /// # Safety
 /// The warp is converged, and `params` describes the tensors that the rows are in. Their tile is still in shared
-/// memory. A `staging` suits the tile, and its shared memory is free.
+/// memory.
 #[inline]
 pub unsafe fn epilogue<C: Config>(
     params: &Forward,
     shared_rows: SharedRows,
     softmax: &Softmax<C>,
     output: &Output<C>,
-    staging: Option<Staging<C>>,
+    leave: impl FnOnce(&Numbers<C>, bool) -> bool,
 ) -> Suspects {
     let rows = &shared_rows.load();
-    let (mut values, is_masked) = (output.values, params.window.fully_masked_rows(rows));
-    let mut results = softmax.finish(output, params.window.key_ranges(rows), is_masked);
+    let mut results = softmax.finish(output, || params.window.key_ranges(&shared_rows.load()));
     RowResult::add_sinks(&mut results, &params.score_mod, rows);
-    let scale = output_scale::<C>(params, &rows.tile);
+    let (mut values, scale) = (output.values, output_scale::<C>(params, shared_rows));
     // A fully masked row is zero even if its sequence's descale is not a number.
     let scale = |result: RowResult| if C::IS_SCALED && result.normaliser == 0.0 { 0.0 } else { scale };
     values.scale_rows(results.map(|result| result.normaliser * scale(result)));
-    let out = rows.in_tensor(&params.out, params.value_dim);
     let numbers = if writes_bf16::<C>(params) { values.narrow::<Bf16>().cast() } else { values.narrow::<Wide<C>>() };
-    // TMA would also write the rows that do not exist.
-    match (staging.filter(|_| !any(!out.wanted[1])), Layout::<C>::scratch(rows.first)) {
-        (Some(staging), _) => staging.store(rows, &numbers),
-        // Worked out again in this rare branch, the addresses take no registers before it.
-        (_, Some(scratch)) if C::VARIANT.stages_output => {
-            output_rows(params, shared_rows).store_through(&numbers, scratch)
+    let exists = rows.mine().map(|query| query.exists);
+    let suspects = Suspects::new([0, 1].map(|row| exists[row] & !results[row].is_valid));
+    // TMA would also write the rows that do not exist, and the fallback reads the others.
+    if !leave(&numbers, C::VARIANT.room.is_some() && !arch::vote_any(!exists[1] | suspects.exist())) {
+        // Worked out again here, the addresses take no registers before.
+        match Layout::<C>::scratch(rows.first) {
+            Some(scratch) => output_rows(params, shared_rows).store_through(&numbers, scratch),
+            None if C::VARIANT.room.is_some() => output_rows(params, shared_rows).store(&numbers),
+            None => rows.in_tensor(&params.out, params.value_dim).store(&numbers),
         }
-        (_, Some(scratch)) => GlobalRows { lane: shared_rows.opaque_lane(), ..out }.store_through(&numbers, scratch),
-        _ => out.store(&numbers),
     }
     for row in 0..2 {
-        store_lse(params, rows, rows.mine()[row], results[row].lse, out.wanted[row]);
+        store_lse(params, rows, rows.mine()[row], results[row].lse, exists[row]);
     }
-    Suspects::new([0, 1].map(|row| out.wanted[row] & !results[row].is_valid))
+    suspects
 }
 
 /// Stores a row's LSE where `wanted`, if the caller asked for it.

@@ -14,7 +14,7 @@ use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
 use crate::score::{ScoreMod, Tanh};
 use crate::softmax::{Scores, Softmax};
-use crate::tile::{Bf16, E4m3, Element, Extent, GlobalRows, Operand, Storage};
+use crate::tile::{Bf16, E4m3, Element, Extent, GlobalRows, Operand, Storage, uniform};
 use crate::work::{Rows, SharedRows, WorkTile};
 
 /// A fragment's stage for the bias, in a kernel that has one.
@@ -153,12 +153,12 @@ unsafe fn output_rows(params: &Forward, rows: SharedRows) -> GlobalRows {
 /// The factor on a tile's output: dropout's keep scale, or the values' descale.
 ///
 /// # Safety
-/// The descales are readable.
+/// The rows' tile is still in shared memory.
 #[inline]
-unsafe fn output_scale<C: Config>(params: &Forward, tile: &WorkTile) -> f32 {
+unsafe fn output_scale<C: Config>(params: &Forward, rows: SharedRows) -> f32 {
     match (C::VARIANT.drops, C::IS_SCALED) {
         (true, _) => params.dropout.keep_scale,
-        (_, true) => params.value_descale::<E4m3>(tile),
+        (_, true) => rows.descales()[1],
         _ => 1.0,
     }
 }
@@ -166,10 +166,13 @@ unsafe fn output_scale<C: Config>(params: &Forward, tile: &WorkTile) -> f32 {
 /// A tile's score mod, with its descales.
 ///
 /// # Safety
-/// As [`Forward::score_mod_of`].
+/// The warp is converged, and the rows' tile is still in shared memory.
 #[inline]
-unsafe fn score_mod<C: Config>(params: &Forward, tile: &WorkTile) -> ScoreMod {
-    if C::IS_SCALED { params.score_mod_of::<E4m3>(tile) } else { params.score_mod }
+unsafe fn score_mod<C: Config>(params: &Forward, rows: SharedRows) -> ScoreMod {
+    if !C::IS_SCALED {
+        return params.score_mod;
+    }
+    params.score_mod.descaled(f32::from_bits(uniform(rows.descales()[0].to_bits())))
 }
 
 /// As [`Storage::load_wide`], for the 8 numbers from a `column` of a key's or a value's `row`.

@@ -20,6 +20,11 @@ pub(crate) struct KeyRange {
 }
 
 impl KeyRange {
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.first > self.last
+    }
+
     /// A bit for each of a lane's entries in a row of an accumulator, whose first entry is of this `key`: whether it is
     /// in the range.
     #[inline]
@@ -64,8 +69,7 @@ impl Window {
     /// Whether a token sees no key. Its output and gradients are then 0 and its LSE is -inf, whatever the tensors hold.
     #[inline]
     pub(crate) fn is_fully_masked(&self, tile: &WorkTile, token: u32) -> bool {
-        let KeyRange { first, last } = self.key_range(tile, token);
-        first > last
+        self.key_range(tile, token).is_empty()
     }
 
     /// [`Self::is_fully_masked`] for this lane's two rows.

@@ -46,8 +46,8 @@ impl Job {
     }
 }
 
-/// The main loop of the tile scheduler's warp. `plan` gives a tile's job and which part of the tile that is, or None
-/// if there is nothing to do.
+/// The main loop of the tile scheduler's warp. `plan` gives a tile's job and its [notes](WorkTile::store), or None if
+/// there is nothing to do.
 ///
 /// # Safety
 /// The warp is converged, the pipeline is initialised, and the schedule's counter and lists are valid.
@@ -56,14 +56,14 @@ pub unsafe fn run_scheduler(
     mut scheduler: TileScheduler,
     (schedule, is_custom): (&Schedule, bool),
     pipeline: Pipeline,
-    plan: impl Fn(WorkTile) -> Option<(Job, u32)>,
+    plan: impl Fn(WorkTile) -> Option<(Job, [u32; 2])>,
 ) {
     let mut slots = Producer::new(pipeline);
     while let Some(tile) = scheduler.next(schedule, is_custom) {
-        let Some((Job { tile, blocks }, part)) = plan(tile) else { continue };
+        let Some((Job { tile, blocks }, notes)) = plan(tile) else { continue };
         let slot = slots.acquire();
         if arch::elect_one() {
-            tile.store(slot.address, blocks.words(), part);
+            tile.store(slot.address, blocks.words(), notes);
             slot.publish();
         }
         arch::barrier_sync(REQUEST_BARRIER, 64);
@@ -118,7 +118,16 @@ impl Receiver {
     /// See the type. [`Self::has_job`] has seen the current job.
     #[inline]
     pub unsafe fn seen_job(&self) -> Job {
-        let (tile, words) = WorkTile::load(self.0.stage());
+        self.seen_job_ahead(0)
+    }
+
+    /// The job `ahead` places after the current one.
+    ///
+    /// # Safety
+    /// See the type. [`Self::has_job`] has seen it.
+    #[inline]
+    pub unsafe fn seen_job_ahead(&self, ahead: u32) -> Job {
+        let (tile, words) = WorkTile::load(self.0.stage_ahead(ahead));
         Job { tile, blocks: KeyBlocks::from_words(words.map(|word| uniform(word))) }
     }
 

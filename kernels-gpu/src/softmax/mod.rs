@@ -94,23 +94,29 @@ impl<C: Config> Softmax<C> {
         if may_fall && let Some(max) = max::lowered::<C>(self.max, largest, self.sums(), self.scale) {
             rescale = rescale.times(self.move_to(max));
         }
+        self.subtract_bases(scores);
+        rescale
+    }
+
+    /// As [`Self::update_max`] for a tile's first block, which has nothing to rescale. Not for a group maximum.
+    ///
+    /// # Safety
+    /// The warp is converged.
+    #[inline]
+    pub unsafe fn start(&mut self, scores: &mut Scores<C>) {
+        self.max = max::running(self.max, scores.reduce(arch::max));
+        self.subtract_bases(scores);
+    }
+
+    /// Follows a move of the row maxes with their offsets, and subtracts those that the exponentials will not.
+    #[inline(always)]
+    unsafe fn subtract_bases(&mut self, scores: &mut Scores<C>) {
         self.shift = self.offsets(self.maxes()).map(|offset| offset.shift);
         if self.has_base() {
             // Worked out again, the bases hold no registers outside this branch.
             let offsets = self.offsets(self.maxes().map(|max| f32::from_bits(arch::opaque(max.to_bits()))));
             scores.update(|score, row, _| score - offsets[row].base);
         }
-        rescale
-    }
-
-    /// As [`Self::update_max`] for a tile's first block, which has nothing to rescale.
-    ///
-    /// # Safety
-    /// The warp is converged.
-    #[inline]
-    pub unsafe fn start(&mut self, scores: &mut Scores<C>, exists: [bool; 2]) {
-        self.update_max(scores, exists, Moves::USUAL);
-        self.sum = [0.0; 2];
     }
 
     /// Whether some row's max is unset or so large that the next block needs [`Self::update_max`] too.
@@ -212,35 +218,39 @@ impl<C: Config> Softmax<C> {
         factors
     }
 
-    /// Ends the softmax of rows that see these `keys`. A row is not valid if its P is finite and its output is not.
-    /// Under a custom mask, only its sum of 0 tells that a row is fully masked.
+    /// Ends the softmax. A row is not valid if its P is finite and its output is not. `keys` looks up what the window
+    /// lets the rows see; under a custom mask, only its sum of 0 tells that a row is fully masked.
     ///
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn finish(&self, output: &Output<C>, keys: [KeyRange; 2], is_masked: [bool; 2]) -> [RowResult; 2] {
+    pub unsafe fn finish(&self, output: &Output<C>, keys: impl FnOnce() -> [KeyRange; 2]) -> [RowResult; 2] {
         // An infinity or a NaN survives these steps. Huge finite values may overflow in them, which only costs time.
         let mut checksum = [0.0; 2];
         for fragment in output.values.fragments() {
             checksum = [0, 1].map(|row| arch::fma(fragment[2 * row], fragment[2 * row + 1], checksum[row]));
         }
         let (maxes, offsets) = (self.maxes(), self.offsets(self.maxes()));
-        let mut results = [RowResult::FULLY_MASKED; 2];
-        for row in 0..2 {
-            let sum = if Output::<C>::HAS_SUMS { output.sum(row) } else { across_row(self.sums()[row], |a, b| a + b) };
-            let Offset { base, shift } = offsets[row];
-            let result = RowResult {
-                normaliser: arch::reciprocal(sum),
-                lse: arch::fma(
-                    base,
-                    if C::IS_FP8 { self.scale * LN_2 } else { self.natural_scale },
-                    (arch::log2(sum) - shift) * LN_2,
-                ),
-                is_valid: max::is_accurate::<C>(maxes[row], sum, keys[row]),
-            };
-            let is_masked = is_masked[row] | C::IS_CUSTOM & (sum == 0.0);
-            results[row] = result.unless_masked(is_masked);
-            results[row].is_valid &= across_row(checksum[row], |a, b| a + b).is_finite() | sum.is_nan() & !is_masked;
+        let mut sums = [0, 1].map(|row| output.sum(row));
+        if !Output::<C>::HAS_SUMS {
+            sums = [across_row(self.sums()[0], |a, b| a + b), across_row(self.sums()[1], |a, b| a + b)];
+        }
+        let base_scale = if C::IS_FP8 { self.scale * LN_2 } else { self.natural_scale };
+        let mut results = [0, 1].map(|row| RowResult {
+            normaliser: arch::reciprocal(sums[row]),
+            lse: arch::fma(offsets[row].base, base_scale, (arch::log2(sums[row]) - offsets[row].shift) * LN_2),
+            is_valid: true,
+        });
+        let is_usual = (checksum[0] + checksum[1]).is_finite() & (sums[0] > 0.0) & (sums[1] > 0.0);
+        if max::is_grouped::<C>() || arch::vote_any(!is_usual) {
+            let keys = keys();
+            for row in 0..2 {
+                let (sum, is_finite) = (sums[row], across_row(checksum[row], |a, b| a + b).is_finite());
+                let is_masked = keys[row].is_empty() | C::IS_CUSTOM & (sum == 0.0);
+                results[row].is_valid = max::is_accurate::<C>(maxes[row], sum, keys[row]);
+                results[row] = results[row].unless_masked(is_masked);
+                results[row].is_valid &= is_finite | sum.is_nan() & !is_masked;
+            }
         }
         results
     }

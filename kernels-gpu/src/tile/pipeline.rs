@@ -44,6 +44,40 @@ impl Pipeline {
         self.first_stage + count % self.stages * self.stage_bytes
     }
 
+    /// The stage for item `count`, without waiting for it.
+    #[inline]
+    pub fn empty_stage(&self, count: u32) -> EmptyStage {
+        EmptyStage { address: self.stage(count), barrier: self.full(count) }
+    }
+
+    /// Waits until the consumers have released the stage for item `count`.
+    ///
+    /// # Safety
+    /// The pipeline is initialised. The stage's last item but one has been released, and this one has not.
+    #[inline]
+    pub unsafe fn wait_until_empty(&self, count: u32) {
+        arch::mbarrier_wait(self.empty(count), self.parity(count) ^ 1);
+    }
+
+    /// The address of item `count`, once it has been published.
+    ///
+    /// # Safety
+    /// The pipeline is initialised. The caller has released the stage's last item, and the producer fills this one.
+    #[inline]
+    pub unsafe fn wait_until_full(&self, count: u32) -> u32 {
+        arch::mbarrier_wait(self.full(count), self.parity(count));
+        self.stage(count)
+    }
+
+    /// Gives the stage of item `count` back, if the warp `is_done` with it.
+    ///
+    /// # Safety
+    /// All lanes call it and agree. If they are done, wgmmas on the stage are waited for, and loads have been used.
+    #[inline]
+    pub unsafe fn release_if(&self, count: u32, is_done: bool) {
+        arch::mbarrier_arrive(self.empty(count), is_done & (lane() == 0));
+    }
+
     #[inline]
     fn full(&self, count: u32) -> u32 {
         self.barriers + count % self.stages * 16
@@ -88,8 +122,8 @@ impl Producer {
     pub unsafe fn acquire(&mut self) -> EmptyStage {
         let count = self.filled;
         self.filled += 1;
-        arch::mbarrier_wait(self.pipeline.empty(count), self.pipeline.parity(count) ^ 1);
-        EmptyStage { address: self.pipeline.stage(count), barrier: self.pipeline.full(count) }
+        self.pipeline.wait_until_empty(count);
+        self.pipeline.empty_stage(count)
     }
 
     /// As [`Self::acquire`], where two stages take turns in the same memory: the last item must have been released.
@@ -98,7 +132,7 @@ impl Producer {
     /// As [`Self::acquire`], and the pipeline has two stages.
     #[inline]
     pub unsafe fn wait_shared(&self) -> u32 {
-        arch::mbarrier_wait(self.pipeline.empty(self.filled + 1), self.pipeline.parity(self.filled + 1) ^ 1);
+        self.pipeline.wait_until_empty(self.filled + 1);
         self.pipeline.stage(self.filled)
     }
 
@@ -230,30 +264,19 @@ impl Consumer {
     /// As [`Self::wait`], and the pipeline has more than `ahead` stages.
     #[inline]
     pub unsafe fn wait_ahead(&self, ahead: u32) -> u32 {
-        let count = self.released + ahead;
-        arch::mbarrier_wait(self.pipeline.full(count), self.pipeline.parity(count));
-        self.pipeline.stage(count)
+        self.pipeline.wait_until_full(self.released + ahead)
     }
 
-    /// Leaves the oldest stage to another consumer, or to [`Self::release_skipped_if`].
+    /// Leaves the oldest stage to another consumer.
     #[inline]
     pub fn skip(&mut self) {
         self.released += 1;
     }
 
-    /// The address of the stage that was skipped last.
+    /// The address of the stage that was released last.
     #[inline]
-    pub fn skipped_stage(&self) -> u32 {
+    pub fn released_stage(&self) -> u32 {
         self.pipeline.stage(self.released.wrapping_sub(1))
-    }
-
-    /// Gives that stage back after all, if the warp `is_done` with it.
-    ///
-    /// # Safety
-    /// As [`Self::release_if`].
-    #[inline]
-    pub unsafe fn release_skipped_if(&self, is_done: bool) {
-        arch::mbarrier_arrive(self.pipeline.empty(self.released.wrapping_sub(1)), is_done & (lane() == 0));
     }
 
     /// Gives the oldest stage back.
@@ -291,7 +314,7 @@ impl Consumer {
     /// As [`Self::release`], and all lanes agree on `is_done`.
     #[inline]
     pub unsafe fn release_if(&mut self, is_done: bool) {
-        arch::mbarrier_arrive(self.pipeline.empty(self.released), is_done & (lane() == 0));
+        self.pipeline.release_if(self.released, is_done);
         self.released += is_done as u32;
     }
 }

@@ -2,7 +2,7 @@
 
 use super::MaxPolicy::{Conditional, Exact, Group, Speculative};
 use super::RowSum::{Product, Rounded, Vector, Widened};
-use super::{Masking, RowSum, Variant};
+use super::{Masking, Room, RowSum, Variant};
 
 pub(super) const HOPPER_128: Variant = Variant {
     head_dim: 128,
@@ -19,7 +19,7 @@ pub(super) const HOPPER_128: Variant = Variant {
     masking: Masking::Window,
     stages: 2,
     query_stages: 2,
-    stages_output: true,
+    room: Some(Room::Queries),
     has_ping_pong: true,
     max: Exact,
     row_sum: Vector,
@@ -34,16 +34,16 @@ const HOPPER_64_LONG: Variant = Variant { warps: 12, holds_queries: false, ..HOP
 const HOPPER_96: Variant = Variant { head_dim: 96, value_dim: 96, holds_queries: true, ..HOPPER_128 };
 const HOPPER_96_LONG: Variant = Variant { warps: 12, keys: 96, holds_queries: false, ..HOPPER_96 };
 const HOPPER_192: Variant =
-    Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, stages_output: false, ..HOPPER_128 };
-const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, stages_output: false, ..HOPPER_128 };
-const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192 };
+    Variant { head_dim: 192, value_dim: 192, keys: 112, query_stages: 1, room: None, ..HOPPER_128 };
+const HOPPER_192_128: Variant = Variant { head_dim: 192, query_stages: 1, room: Some(Room::Common), ..HOPPER_128 };
+const HOPPER_256: Variant = Variant { head_dim: 256, value_dim: 256, keys: 64, ..HOPPER_192_128 };
 
-const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, reads_pages: false, stages: 3, ..HOPPER_128 };
+const FP8: Variant = Variant { reads_pages: false, room: Some(Room::SecondLevel), ..HOPPER_128 };
+const FP8_64: Variant = Variant { head_dim: 64, value_dim: 64, warps: 12, stages: 3, ..FP8 };
 const FP8_64_SHORT: Variant = Variant { warps: 8, holds_queries: true, ..FP8_64 };
-const FP8_128: Variant = Variant { head_dim: 128, value_dim: 128, keys: 96, stages: 4, ..FP8_64 };
-const FP8_128_SHORT: Variant =
-    Variant { holds_queries: true, reads_pages: false, stages: 4, query_stages: 1, ..HOPPER_128 };
-const FP8_256: Variant = Variant { keys: 128, reads_pages: false, stages_output: true, ..HOPPER_256 };
+const FP8_128: Variant = Variant { warps: 12, keys: 96, stages: 4, ..FP8 };
+const FP8_128_SHORT: Variant = Variant { holds_queries: true, stages: 4, query_stages: 1, ..FP8 };
+const FP8_256: Variant = Variant { head_dim: 256, value_dim: 256, query_stages: 1, ..FP8 };
 
 const AMPERE: Variant = Variant {
     keys: 64,
@@ -51,7 +51,7 @@ const AMPERE: Variant = Variant {
     fragments: 2,
     blocks: 2,
     query_stages: 1,
-    stages_output: false,
+    room: None,
     has_ping_pong: false,
     ..HOPPER_128
 };
@@ -93,19 +93,19 @@ const fn stepwise(tiles: Variant, keys: usize, stages: u32) -> Variant {
         keys,
         stages,
         holds_queries: false,
-        stages_output: false,
+        room: None,
         has_ping_pong: false,
         ..tiles.softmax(Conditional, Product)
     }
 }
 
 const fn splitting(tiles: Variant) -> Variant {
-    Variant { splits: true, query_stages: 1, stages_output: false, ..tiles }
+    Variant { splits: true, query_stages: 1, room: None, ..tiles }
 }
 
 /// The bias takes the shared memory of a stage.
 const fn biased(tiles: Variant) -> Variant {
-    Variant { masking: Masking::Bias, query_stages: 1, stages_output: false, ..tiles }
+    Variant { masking: Masking::Bias, query_stages: 1, room: None, ..tiles }
 }
 
 /// With every option, and blocks of so many `keys`.

@@ -51,7 +51,7 @@ mod passes;
 mod products;
 mod wide;
 
-pub use crate::config::{Masking, MaxPolicy, RowSum, Variant};
+pub use crate::config::{Masking, MaxPolicy, Room, RowSum, Variant};
 pub use crate::kernel::{Family, Kernel, Purpose};
 pub use decoding::{DECODE_KERNELS, DecodeKernel};
 pub use passes::{BACKWARD_KERNELS, BackwardKernel};

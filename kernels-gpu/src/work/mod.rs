@@ -70,18 +70,18 @@ impl WorkTile {
     /// The shared memory that [`Self::store`] takes.
     pub const BYTES: u32 = 64;
 
-    /// Writes the tile, two `extra` words and which `part` of the tile's work is meant to shared memory. Reading them
-    /// again is cheaper than keeping them in registers through a main loop.
+    /// Writes the tile, two `extra` words and two `notes` to shared memory. Reading them again is cheaper than keeping
+    /// them in registers through a main loop. The notes are the tile's descales, or which part of its work is meant.
     ///
     /// # Safety
     /// `address` is aligned to 16 bytes, and nothing else is using [`Self::BYTES`] there.
     #[inline]
-    pub unsafe fn store(&self, address: u32, extra: [u32; 2], part: u32) {
+    pub unsafe fn store(&self, address: u32, extra: [u32; 2], notes: [u32; 2]) {
         let Sequence { batch, first_query, queries, cache_row, first_key, keys } = self.sequence;
         arch::store_shared_x4(address, [extra[0], extra[1], queries, keys]);
         arch::store_shared_x4(address + 16, [batch, first_query, first_key, self.kv_head]);
         arch::store_shared_x4(address + 32, [self.token, self.head, self.heads, self.pack_log2]);
-        arch::store_shared_x4(address + 48, [cache_row, part, 0, 0]);
+        arch::store_shared_x4(address + 48, [cache_row, notes[0], 0, notes[1]]);
     }
 
     /// Stores a copy for this warp alone. All lanes write it: a divergent branch would cost ptxas its uniform
@@ -91,7 +91,7 @@ impl WorkTile {
     /// As [`Self::store`], and the warp is converged.
     #[inline]
     pub unsafe fn store_for_warp(&self, address: u32, part: u32) {
-        self.store(address, [0; 2], part);
+        self.store(address, [0; 2], [part, 0]);
         arch::sync_warp();
     }
 
@@ -207,6 +207,15 @@ impl SharedRows {
     #[inline]
     pub unsafe fn part(self) -> u32 {
         arch::load_shared_x2(self.address + 48)[1]
+    }
+
+    /// The [descales](crate::params::Forward::descales_of) that were stored with the tile.
+    ///
+    /// # Safety
+    /// As [`Self::load`].
+    #[inline]
+    pub unsafe fn descales(self) -> [f32; 2] {
+        [48, 56].map(|offset| f32::from_bits(arch::load_shared_x2(self.address + offset)[1]))
     }
 
     /// The thread's place in its warp, by way of [`WorkTile::opaque_zero`].

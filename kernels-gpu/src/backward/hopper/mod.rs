@@ -57,7 +57,7 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, address: u64) {
             1 => load::stationary::<C>(params, address),
             2 => load::stats::<C>(params),
             _ => queue::run_scheduler(scheduler, (&params.schedule, C::IS_CUSTOM), Layout::<C>::jobs(), |tile| {
-                split::job::<C>(params, tile)
+                split::job::<C>(params, tile).map(|(job, part)| (job, [part, 0]))
             }),
         }
     } else if C::PASS.adds_dq() && warp >= 4 + C::PASS.warps {

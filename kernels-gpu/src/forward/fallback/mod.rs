@@ -15,7 +15,7 @@ use crate::params::Forward;
 use crate::score::Tanh;
 use crate::softmax::{OnlineSoftmax, RowResult};
 use crate::tile::{Extent, any, column};
-use crate::work::{Rows, SharedRows};
+use crate::work::SharedRows;
 use products::{Columns, Keys, LoadedValues, Output};
 
 /// The rows that the epilogue has stored but that may be wrong: two bits for each of this lane's fragments.
@@ -69,7 +69,7 @@ pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, sus
     let mut first_column = columns[0] / Columns::N as u32 * Columns::N as u32;
     while any((first_column <= columns[1]) & (wanted[0] | wanted[1])) {
         let (output, results) = attend::<C>(params, &mask, first_column);
-        store::<C>(params, &shared_rows.load(), (&output, results), first_column, wanted);
+        store::<C>(params, shared_rows, (&output, results), first_column, wanted);
         first_column += Columns::N as u32;
     }
 }
@@ -78,7 +78,7 @@ pub unsafe fn fallback<C: Config>(params: &Forward, shared_rows: SharedRows, sus
 #[inline]
 unsafe fn attend<C: Config>(params: &Forward, mask: &Mask, first_column: u32) -> (Output, [RowResult; 2]) {
     let (mut output, mut softmax) = (Output::zero(), OnlineSoftmax::new());
-    let score_mod = &score_mod::<C>(params, &mask.rows.load().tile);
+    let score_mod = &score_mod::<C>(params, mask.rows);
     let mut block = mask.union.first as u32 / Keys::<C>::N as u32;
     while (block * Keys::<C>::N as u32) as i32 <= mask.union.last {
         let visit @ Visit { start, .. } = mask.visit_from::<Keys<C>>(block * Keys::<C>::N as u32, true);
@@ -116,12 +116,13 @@ unsafe fn attend<C: Config>(params: &Forward, mask: &Mask, first_column: u32) ->
 #[inline]
 unsafe fn store<C: Config>(
     params: &Forward,
-    rows: &Rows,
+    shared_rows: SharedRows,
     (output, results): (&Output, [RowResult; 2]),
     first_column: u32,
     wanted: [bool; 2],
 ) {
-    let (queries, scale) = (rows.mine(), output_scale::<C>(params, &rows.tile));
+    let rows = &shared_rows.load();
+    let (queries, scale) = (rows.mine(), output_scale::<C>(params, shared_rows));
     for row in 0..2 {
         let out = rows.tile.query_address(&params.out, queries[row]);
         for half in 0..2 {

@@ -1,8 +1,9 @@
 //! Where everything is in the Hopper kernel's shared memory.
 
+use super::staging::{self, OutputTile};
 use super::threads;
 use crate::arch;
-use crate::config::{Config, RowSum};
+use crate::config::{Config, Room, RowSum};
 use crate::forward::{BiasTile, bias_bytes};
 use crate::schedule::queue;
 use crate::softmax::SecondLevel;
@@ -23,8 +24,8 @@ type OnesTile<C> = Shared<<C as Config>::Element, N<8>, N<64>>;
 /// The shared memory that a CTA can have.
 const MOST_BYTES: u32 = 227 * 1024;
 
-/// The pipelines of a CTA: keys, values, each warpgroup's queries, and the tiles to work on. Also the bias and the
-/// [`SecondLevel`].
+/// The pipelines of a CTA: keys, values, each warpgroup's queries and output, and the tiles to work on. Also the bias
+/// and the [`SecondLevel`].
 pub struct Layout<C> {
     base: u32,
     config: PhantomData<C>,
@@ -46,7 +47,9 @@ impl<C: Config> Layout<C> {
 
     const VALUES: u32 = Self::STAGES * KeyTile::<C>::BYTES;
     const QUERIES: u32 = Self::VALUES + Self::STAGES * Self::VALUE_STAGE;
-    const ONES: u32 = Self::QUERIES + C::VARIANT.groups() * Self::QUERY_STAGES * QueryTile::<C>::BYTES;
+    const COMMON_ROOM: u32 = Self::QUERIES + C::VARIANT.groups() * Self::QUERY_STAGES * QueryTile::<C>::BYTES;
+    const HAS_COMMON_ROOM: bool = matches!(C::VARIANT.room, Some(Room::Common));
+    const ONES: u32 = Self::COMMON_ROOM + Self::HAS_COMMON_ROOM as u32 * OutputTile::<C, N<64>>::BYTES;
     const SCRATCH: u32 = Self::ONES + Self::HAS_ONES_TILE as u32 * OnesTile::<C>::BYTES;
     const SCRATCH_BYTES: u32 = C::VARIANT.warps * GlobalRows::SCRATCH_BYTES;
     /// The queue and the barriers take less than the last term.
@@ -55,7 +58,10 @@ impl<C: Config> Layout<C> {
     const BIAS: u32 = Self::SCRATCH + Self::HAS_SCRATCH as u32 * Self::SCRATCH_BYTES;
     const SECOND_LEVEL: u32 = Self::BIAS + bias_bytes::<C>();
     const JOBS: u32 = Self::SECOND_LEVEL + SecondLevel::<C>::BYTES;
-    const KEY_BARRIERS: u32 = Self::JOBS + queue::SLOTS * queue::SLOT_BYTES;
+    const OUTPUTS: u32 = Self::JOBS + queue::SLOTS * queue::SLOT_BYTES;
+    const OUTPUT_PIPELINES: u32 = if C::VARIANT.room.is_some() { C::VARIANT.groups() } else { 0 };
+    const OUTPUT_PIPELINE: u32 = staging::STAGE_BYTES + Pipeline::barrier_bytes(1);
+    const KEY_BARRIERS: u32 = Self::OUTPUTS + Self::OUTPUT_PIPELINES * Self::OUTPUT_PIPELINE;
     const VALUE_BARRIERS: u32 = Self::KEY_BARRIERS + Pipeline::barrier_bytes(Self::STAGES);
     const QUERY_BARRIERS: u32 = Self::VALUE_BARRIERS + Pipeline::barrier_bytes(Self::STAGES);
     const JOB_BARRIERS: u32 = Self::QUERY_BARRIERS + C::VARIANT.groups() * Pipeline::barrier_bytes(Self::QUERY_STAGES);
@@ -82,6 +88,9 @@ impl<C: Config> Layout<C> {
             self.values().init(loading_lanes, releases * consumer_warps);
             for group in 0..C::VARIANT.groups() {
                 self.queries(group).init(1, releases * 4);
+            }
+            for group in 0..Self::OUTPUT_PIPELINES {
+                Self::outputs(group).init(Warpgroup::THREADS, 1);
             }
             // The loading warps follow the queue too.
             self.jobs().init(1, 32 * (consumer_warps + loading_warps));
@@ -129,6 +138,12 @@ impl<C: Config> Layout<C> {
             .then(|| arch::shared_base() + first + first_row / 16 * GlobalRows::SCRATCH_BYTES)
     }
 
+    /// The part of [`Room::Common`] for the warp whose rows start at `first_row`.
+    #[inline]
+    pub fn common_room(first_row: u32) -> u32 {
+        arch::shared_base() + Self::COMMON_ROOM + first_row % 64 / 16 * OutputTile::<C, N<16>>::BYTES
+    }
+
     /// A consumer thread's part of the second level.
     #[inline]
     pub fn second_level(zero: u32) -> SecondLevel<C> {
@@ -150,6 +165,12 @@ impl<C: Config> Layout<C> {
         let first = Self::QUERIES + group * Self::QUERY_STAGES * QueryTile::<C>::BYTES;
         let barriers = Self::QUERY_BARRIERS + group * Pipeline::barrier_bytes(Self::QUERY_STAGES);
         Pipeline::at(first, QueryTile::<C>::BYTES, Self::QUERY_STAGES, barriers)
+    }
+
+    #[inline]
+    pub fn outputs(group: u32) -> Pipeline {
+        let stage = Self::OUTPUTS + group * Self::OUTPUT_PIPELINE;
+        Pipeline::at(stage, staging::STAGE_BYTES, 1, stage + staging::STAGE_BYTES)
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! The loading warps. Each function is all that one warp does, and needs that warp converged, the layout
 //! initialised and the maps at `address`.
 
+use super::Staging;
 use super::layout::{KeyTile, Layout, QueryTile, TransposedTile, ValueTile};
 use crate::arch;
 use crate::boxes::Boxes;
@@ -114,55 +115,77 @@ fn for_each_transposed<C: Config>(params: &Forward, tile: &WorkTile, block: u32,
     }
 }
 
-/// Brings a block of keys and values into L2.
+/// Loads the queries, and stores the output that the consumers [leave](Staging) to it.
 #[inline]
-unsafe fn prefetch_block<C: Config>(params: &Forward, address: u64, tile: &WorkTile, block: u32) {
-    let boxes = Boxes::of::<C::Keys>(params, tile, block_at::<C>(params, block));
+pub unsafe fn queries_and_output<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
+    let (mut jobs, mut staging) = (Receiver::new(layout.jobs()), Staging::<C>::new());
+    let mut pipelines = [0, 1, 2].map(|group| Producer::new(layout.queries(group)));
+    // A tile's queries come before the last tile's output.
+    let mut ahead = 0;
+    loop {
+        let more = jobs.has_job(ahead);
+        if more {
+            let job = jobs.seen_job_ahead(ahead);
+            // The first tile is wanted at once, and would only queue behind its own prefetch. With two CTAs, the stages
+            // reach far enough ahead.
+            if ahead == 1 && C::VARIANT.blocks == 1 && (C::VARIANT.query_stages == 1 || params.schedule.counter != 0) {
+                prefetch::<C>(params, address, &job);
+            }
+            queries::<C>(address, &job.tile, &mut pipelines);
+        }
+        if ahead == 1 {
+            if Staging::<C>::takes(jobs.seen_job().blocks) {
+                staging.store(jobs.tile_address(), address);
+            }
+            jobs.advance();
+        }
+        if !more {
+            return arch::bulk_wait();
+        }
+        ahead = arch::opaque(1);
+    }
+}
+
+/// Loads each warpgroup's queries into its pipeline.
+#[inline]
+unsafe fn queries<C: Config>(address: u64, tile: &WorkTile, pipelines: &mut [Producer; 3]) {
+    for group in 0..C::VARIANT.groups() {
+        let stage = pipelines[group as usize].acquire();
+        if arch::elect_one() {
+            stage.expect(QueryTile::<C>::BYTES);
+            for panel in 0..QueryTile::<C>::PANELS {
+                let (to, at) = (QueryTile::<C>::at(stage.address).row(panel, 0), query_box::<C>(tile, group, panel));
+                arch::tma_load(to, address + offset_of!(Maps, q) as u64, at, stage.barrier);
+            }
+        }
+    }
+}
+
+/// The coordinates of one panel of a warpgroup's queries.
+#[inline]
+fn query_box<C: Config>(tile: &WorkTile, group: u32, panel: u32) -> [i32; 5] {
+    let token = tile.sequence.first_query + tile.token + ((64 * group) >> tile.pack_log2);
+    [panel * QueryTile::<C>::PANEL_COLUMNS, tile.head, token, tile.sequence.batch, 0].map(|x| x as i32)
+}
+
+/// Brings a job's queries, and its first block of keys and values, into L2.
+#[inline]
+unsafe fn prefetch<C: Config>(params: &Forward, address: u64, Job { tile, blocks }: &Job) {
+    if arch::elect_one() {
+        for i in 0..C::VARIANT.groups() * QueryTile::<C>::PANELS {
+            let at = query_box::<C>(tile, i / QueryTile::<C>::PANELS, i % QueryTile::<C>::PANELS);
+            arch::tma_prefetch(address + offset_of!(Maps, q) as u64, at);
+        }
+    }
+    if C::VARIANT.gathers {
+        return;
+    }
+    let boxes = Boxes::of::<C::Keys>(params, tile, block_at::<C>(params, blocks.first()));
     boxes.prefetch::<C::Element, C::Keys, C::HeadDim>(address + offset_of!(Maps, k) as u64);
     let values = address + offset_of!(Maps, v) as u64;
     if !C::IS_FP8 {
         boxes.prefetch::<C::Element, C::Keys, C::ValueDim>(values);
     } else if arch::elect_one() {
-        for_each_transposed::<C>(params, tile, block, |at, _| arch::tma_prefetch(values, at));
-    }
-}
-
-/// Loads the queries, and brings what a tile needs first into L2 as soon as it is scheduled.
-#[inline]
-pub unsafe fn queries<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
-    let map = address + offset_of!(Maps, q) as u64;
-    let mut jobs = Receiver::new(layout.jobs());
-    let mut pipelines = [0, 1, 2].map(|group| Producer::new(layout.queries(group)));
-    // The first tile is wanted at once, and would only queue behind its own prefetch.
-    let mut is_ahead = false;
-    while jobs.has_job(0) {
-        let Job { tile, blocks } = jobs.job();
-        let corner = |group: u32, panel: u32| {
-            let token = tile.sequence.first_query + tile.token + ((64 * group) >> tile.pack_log2);
-            [panel * QueryTile::<C>::PANEL_COLUMNS, tile.head, token, tile.sequence.batch, 0].map(|x| x as i32)
-        };
-        if is_ahead {
-            if arch::elect_one() {
-                for i in 0..C::VARIANT.groups() * QueryTile::<C>::PANELS {
-                    arch::tma_prefetch(map, corner(i / QueryTile::<C>::PANELS, i % QueryTile::<C>::PANELS));
-                }
-            }
-            if !C::VARIANT.gathers {
-                prefetch_block::<C>(params, address, &tile, blocks.first());
-            }
-        }
-        // With two CTAs, the stages reach far enough ahead.
-        is_ahead = C::VARIANT.blocks == 1 && (C::VARIANT.query_stages == 1 || params.schedule.counter != 0);
-        for group in 0..C::VARIANT.groups() {
-            let stage = pipelines[group as usize].acquire();
-            if arch::elect_one() {
-                stage.expect(QueryTile::<C>::BYTES);
-                for panel in 0..QueryTile::<C>::PANELS {
-                    let to = QueryTile::<C>::at(stage.address).row(panel, 0);
-                    arch::tma_load(to, map, corner(group, panel), stage.barrier);
-                }
-            }
-        }
-        jobs.advance();
+        for_each_transposed::<C>(params, tile, blocks.first(), |at, _| arch::tma_prefetch(values, at));
     }
 }

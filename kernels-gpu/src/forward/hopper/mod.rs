@@ -13,7 +13,7 @@ mod staging;
 
 pub use layout::Layout;
 pub use splits::TileSplits;
-pub use staging::Staging;
+use staging::Staging;
 
 use crate::arch;
 use crate::config::Config;
@@ -58,18 +58,19 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             0 => load::keys(params, address, &layout),
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
-            2 => load::queries(params, address, &layout),
+            2 => load::queries_and_output(params, address, &layout),
             _ if C::VARIANT.splits => {
                 let scheduler = TileScheduler::shared_by(params.splits.most);
                 queue::run_scheduler(scheduler, (&params.schedule, false), layout.jobs(), |tile| {
-                    params.splits.job(tile, super::key_blocks::<C>(params, &tile))
+                    params.splits.job(tile, super::key_blocks::<C>(params, &tile)).map(|(job, split)| (job, [split, 0]))
                 })
             }
             _ => queue::run_scheduler(TileScheduler::new(), (&params.schedule, C::IS_CUSTOM), layout.jobs(), |tile| {
                 // Tiles that are as tall as a block is wide would visit as many blocks either way.
                 let moves = C::VARIANT.groups() == 3;
                 let tile = if moves { params.window.ragged_first(tile, params.schedule.tile_tokens) } else { tile };
-                Some((queue::Job { tile, blocks: super::key_blocks::<C>(params, &tile) }, 0))
+                let job = queue::Job { tile, blocks: super::key_blocks::<C>(params, &tile) };
+                Some((job, if C::IS_SCALED { params.descales_of(&tile).map(f32::to_bits) } else { [0; 2] }))
             }),
         }
     } else if C::VARIANT.gathers && warp >= 4 + C::VARIANT.warps {

@@ -1,90 +1,117 @@
-//! Storing a warp's output by TMA, through shared memory that its tile is done with: the stage of its queries or, in
-//! e4m3, the second level.
+//! Storing the output by TMA.
 //!
-//! A warp's own stores wait for each other, and for the way to L2. TMA's run while the warp starts its next tile.
+//! A tile's end is a chain of latencies, through which the tensor cores idle. So a consumer warp only leaves its rows in
+//! a [`Room`] of shared memory. The warp that loads the queries stores them while the consumer starts its next tile.
+//!
+//! Each warpgroup has a pipeline of one stage for this, which tells where each of its warps has left its rows.
 
+use super::Layout;
 use crate::arch;
-use crate::config::Config;
-use crate::forward::Wide;
+use crate::config::{Config, Room};
+use crate::forward::{Wide, epilogue::Numbers};
 use crate::mask::KeyBlocks;
 use crate::params::Maps;
-use crate::tile::{N, Operand, Shared};
-use crate::work::Rows;
+use crate::tile::{N, Shared, lane, uniform};
+use crate::work::SharedRows;
+use core::marker::PhantomData;
 use core::mem::offset_of;
 
-/// `R` rows of the output.
-type OutputTile<C, R> = Shared<Wide<C>, R, <C as Config>::ValueDim>;
+/// A stage holds the address of each warp's rows, or 0 if the warp has stored them itself.
+pub const STAGE_BYTES: u32 = 16;
 
-/// Where one warp's output goes.
-#[derive(Clone, Copy)]
-pub struct Staging<C: Config> {
-    tile: OutputTile<C, N<16>>,
-    map: u64,
+/// `R` rows of the output.
+pub type OutputTile<C, R> = Shared<Wide<C>, R, <C as Config>::ValueDim>;
+
+/// One warp's end of the pipelines. Every method needs a converged warp and an initialised layout.
+pub struct Staging<C> {
+    /// The tiles that have gone through.
+    count: u32,
+    config: PhantomData<C>,
 }
 
 impl<C: Config> Staging<C> {
-    /// Through the rows of a `stage` of queries that are the warp's own, from `first_row`. The maps are at `address`.
     #[inline]
-    pub fn in_stage(stage: u32, first_row: u32, address: u64) -> Self {
-        Self::new(OutputTile::<C, N<64>>::at(stage).part(first_row % 64), address)
+    pub fn new() -> Self {
+        Self { count: 0, config: PhantomData }
     }
 
-    /// Through a `room` of the warp's own.
+    /// Whether a tile that visits these `blocks` goes through the pipelines. After a tile of one block, the next
+    /// queries could not wait for its store.
     #[inline]
-    pub fn in_room(room: u32, address: u64) -> Self {
-        Self::new(Shared::at(room), address)
+    pub fn takes(blocks: KeyBlocks) -> bool {
+        C::VARIANT.room.is_some() && blocks.count() > 1
     }
 
+    /// Waits until TMA has read what was last left in the room of the warp whose rows start at `first_row`.
     #[inline]
-    fn new(tile: OutputTile<C, N<16>>, address: u64) -> Self {
-        Self { tile, map: address + offset_of!(Maps, out) as u64 }
+    pub unsafe fn wait_for_room(&self, first_row: u32) {
+        let group = first_row / 64;
+        match C::VARIANT.room {
+            Some(Room::Common) => Layout::<C>::outputs(1 - group).wait_until_empty(self.count + group),
+            _ => Layout::<C>::outputs(group).wait_until_empty(self.count),
+        };
     }
 
-    /// Whether a tile that visits these `blocks` may use it. Tiles of one block would wait for their queries' stage.
-    #[inline]
-    pub fn suits(blocks: KeyBlocks) -> bool {
-        blocks.count() > 1
-    }
-
-    /// Starts storing the `numbers` of these rows.
+    /// Leaves a warp's `numbers` in its `room`, or tells that it stores them itself.
     ///
     /// # Safety
-    /// The warp is converged, it [suits](Self::suits) the tile, and all the rows exist. Nothing else uses their
-    /// shared memory until [`Self::wait_for_reads`], or of the output until [`Self::wait`].
+    /// Each consumer warp calls it once for each tile that this [takes](Self::takes). If there is a room, all of the
+    /// warp's rows exist, and it has not written them to the output tensor and will not read them there.
     #[inline]
-    pub unsafe fn store(self, rows: &Rows, numbers: &Operand<Wide<C>, C::ValueDim>) {
-        arch::sync_warp();
-        self.tile.store_rows(0, numbers, 0);
-        arch::fence_async_proxy();
-        arch::sync_warp();
-        let (sequence, query) = (&rows.tile.sequence, rows.query(0));
-        if arch::elect_one() {
-            for panel in 0..OutputTile::<C, N<16>>::PANELS {
-                let column = panel * OutputTile::<C, N<16>>::PANEL_COLUMNS;
-                let at = [column, query.head, sequence.first_query + query.token, sequence.batch, 0];
-                arch::tma_store(self.map, at.map(|x| x as i32), self.tile.row(panel, 0));
-            }
-            arch::bulk_commit();
+    pub unsafe fn leave(&mut self, numbers: &Numbers<C>, first_row: u32, room: Option<u32>) {
+        self.wait_for_room(first_row);
+        let stage = Layout::<C>::outputs(first_row / 64).empty_stage(self.count);
+        if let Some(room) = room {
+            arch::sync_warp();
+            Self::rows_in(room).store_rows(0, numbers, 0);
         }
+        arch::store_shared(stage.address + first_row % 64 / 4, room.unwrap_or(0), lane() == 0);
+        stage.publish();
+        self.count += 1;
     }
 
-    /// Waits until the warp's stores have read shared memory.
+    /// Stores what the consumers leave of a tile, and frees their rooms.
     ///
     /// # Safety
-    /// The warp is converged.
+    /// One warp calls it once for each tile that this [takes](Self::takes). The tile is at `tile_address`, and the
+    /// maps are at `address`.
     #[inline]
-    pub unsafe fn wait_for_reads() {
-        arch::bulk_wait_for_reads();
-        arch::sync_warp();
+    pub unsafe fn store(&mut self, tile_address: u32, address: u64) {
+        let mut first = 0;
+        while first < C::VARIANT.queries() as u32 {
+            let pipeline = Layout::<C>::outputs(first / 64);
+            let stage = pipeline.wait_until_full(self.count);
+            arch::fence_async_proxy();
+            loop {
+                let room = uniform(arch::load_shared(stage + first % 64 / 4));
+                let rows = SharedRows { address: tile_address, first }.load();
+                let (sequence, query) = (&rows.tile.sequence, rows.query(0));
+                if room != 0 && arch::elect_one() {
+                    for panel in 0..OutputTile::<C, N<16>>::PANELS {
+                        let column = panel * OutputTile::<C, N<16>>::PANEL_COLUMNS;
+                        let at = [column, query.head, sequence.first_query + query.token, sequence.batch, 0];
+                        let map = address + offset_of!(Maps, out) as u64;
+                        arch::tma_store(map, at.map(|x| x as i32), Self::rows_in(room).row(panel, 0));
+                    }
+                    arch::bulk_commit();
+                }
+                first = arch::opaque(first + 16);
+                if first.is_multiple_of(64) {
+                    break;
+                }
+            }
+            arch::bulk_wait_for_reads();
+            arch::sync_warp();
+            pipeline.release_if(self.count, true);
+        }
+        self.count += 1;
     }
 
-    /// Waits until they have written the output too.
-    ///
-    /// # Safety
-    /// The warp is converged.
     #[inline]
-    pub unsafe fn wait() {
-        arch::bulk_wait();
-        arch::sync_warp();
+    fn rows_in(room: u32) -> OutputTile<C, N<16>> {
+        match C::VARIANT.room {
+            Some(Room::Queries) => OutputTile::<C, N<64>>::at(room).part(0),
+            _ => Shared::at(room),
+        }
     }
 }

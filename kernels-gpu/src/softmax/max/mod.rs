@@ -9,6 +9,7 @@ mod fall;
 mod group;
 mod speculative;
 
+pub use exact::raised as running;
 pub use fall::{can_fall, lowered};
 pub use speculative::Speculation;
 

@@ -107,7 +107,7 @@ impl<C: Config> Layout<C> {
 #[inline]
 pub unsafe fn store_job(slot: u32, job: Option<&Job>) {
     let Some(Job { tile, blocks, partials }) = job else { return arch::store_shared_x4(slot, [0; 4]) };
-    tile.store(slot, blocks.words(), 0);
+    tile.store(slot, blocks.words(), [0; 2]);
     arch::store_shared_x4(slot + WorkTile::BYTES, [partials.0 as u32, (partials.0 >> 32) as u32, 0, 0]);
 }
 

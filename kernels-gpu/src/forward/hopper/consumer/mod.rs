@@ -5,16 +5,16 @@
 //! carries across tiles, so one tile is stored while the next one's scores are computed.
 
 mod split;
-mod staged;
 mod stepwise;
 
 use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use super::{Staging, bias};
 use crate::arch;
-use crate::config::{Config, RowSum};
+use crate::config::{Config, Room, RowSum};
 use crate::forward::fallback::{Suspects, fallback};
 use crate::forward::{entry_at, mask, score_mod, visit};
-use crate::forward::{epilogue::epilogue, output_rows, to_scores, with_dropout};
+use crate::forward::epilogue::{Numbers, epilogue};
+use crate::forward::{output_rows, to_scores, with_dropout};
 use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
 use crate::schedule::queue::{Job, Receiver};
@@ -23,7 +23,6 @@ use crate::softmax::{Moves, Output, Rescale, Scores, SecondLevel, Softmax, Specu
 use crate::tile::{Consumer, Extent, GlobalRows, InFlight, InHalves, Operand, Product, Right, Transposed, Warpgroup};
 use crate::work::{SharedRows, WorkTile};
 use core::hint::cold_path;
-use core::marker::PhantomData;
 
 type P<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
 
@@ -57,12 +56,9 @@ struct Task<'a, C: Config> {
 impl<'a, C: Config> Task<'a, C> {
     /// Such a variant loads what it seldom needs from shared memory again.
     const IS_SHORT_OF_REGISTERS: bool = Softmax::<C>::EARLY_FRAGMENTS == 0;
-    /// Whether the queries' stage is released after the main loop, which saves a register in it. The next tile's
+    /// Whether the queries' stage is released after the main loop, which saves instructions in it. The next tile's
     /// queries are in another stage by then.
-    const RELEASES_Q_LATE: bool =
-        Self::STAGES_IN_Q || Self::IS_SHORT_OF_REGISTERS && !C::VARIANT.holds_queries && C::VARIANT.query_stages > 1;
-    /// Whether the output may go through the queries' stage, which is then released during the next tile.
-    const STAGES_IN_Q: bool = C::VARIANT.stages_output && !C::IS_FP8;
+    const RELEASES_Q_LATE: bool = C::VARIANT.query_stages > 1;
 
     #[inline]
     unsafe fn mask(&self) -> Mask<'a> {
@@ -94,14 +90,14 @@ pub struct ConsumerWarpgroup<'a, C> {
     q: Consumer,
     k: Consumer,
     v: Consumer,
-    config: PhantomData<C>,
+    staging: Staging<C>,
 }
 
 impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     #[inline]
     pub fn new(params: &'a Forward, address: u64, layout: &Layout<C>, group: Warpgroup, first_row: u32) -> Self {
         let [q, k, v] = [layout.queries(group.index), layout.keys(), layout.values()].map(Consumer::new);
-        Self { params, address, group, first_row, jobs: Receiver::new(layout.jobs()), q, k, v, config: PhantomData }
+        Self { params, address, group, first_row, jobs: Receiver::new(layout.jobs()), q, k, v, staging: Staging::new() }
     }
 
     /// Works through the CTA's tiles.
@@ -122,9 +118,8 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         bias::request_first::<C>(self.params, self.rows());
         let mut q = self.queries(self.q.wait());
         let mut scores = self.start_scores(&q, self.k.wait()).wait::<0>();
-        let mut is_staged = false;
         loop {
-            let (Progress { mut softmax, p, output, .. }, blocks) = self.attend(&q, scores, is_staged);
+            let (Progress { mut softmax, p, output, .. }, blocks) = self.attend(&q, scores);
             let has_flushed = SecondLevel::<C>::has_flushed(blocks, blocks.last());
 
             // After the last tile the scores are of stale stages, and dropped: ptxas serialises a conditional wgmma.
@@ -136,22 +131,21 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 let rows = SharedRows { address: self.jobs.next_tile_address(), first: self.first_row };
                 bias::request_first::<C>(self.params, rows);
             }
-            let staging = self.staging(blocks, has_flushed);
-            is_staged = staging.is_some();
             let mut output = output.wait::<1>();
             self.v.release();
             if has_flushed {
                 self.second_level().merge(&mut output, &mut softmax, self.flushed_rows());
             }
 
-            let suspects = epilogue(self.params, self.rows(), &softmax, &output, staging);
+            let suspects = epilogue(self.params, self.rows(), &softmax, &output, |numbers, suits_tma| {
+                // TMA's store would not be ordered after a flush to the same rows.
+                self.leave(numbers, blocks, suits_tma & (C::IS_FP8 | !has_flushed))
+            });
             let more = if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.had_next_job() } else { more };
             let stop = self.group.any(suspects.exist() | !more);
             scores = next.wait::<0>();
             if stop {
                 bias::wait::<C>(self.params);
-                // The fallback reads the output.
-                self.end_staging(is_staged, Staging::<C>::wait);
                 return suspects;
             }
             self.jobs.advance();
@@ -159,12 +153,12 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     }
 
     /// Runs the current tile over its keys, given the dot products with the first block that it visits. Also
-    /// returns its blocks. Meanwhile it releases the last tile's stage, if its output `is_staged` there.
+    /// returns its blocks.
     #[inline]
-    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>, is_staged: bool) -> (Progress<C>, KeyBlocks) {
+    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> (Progress<C>, KeyBlocks) {
         let Job { tile, blocks } = self.jobs.seen_job();
         let mask = mask::<C>(self.params, self.rows());
-        let task = &Task { q, blocks, mask, score_mod: score_mod::<C>(self.params, &tile) };
+        let task = &Task { q, blocks, mask, score_mod: score_mod::<C>(self.params, self.rows()) };
         let (mut softmax, mut block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
 
         self.k.release();
@@ -176,7 +170,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         bias::prepare::<C>(self.params, mask.rows, turn);
         bias::add::<C>(self.params, mask.rows, &mut scores, visit, turn);
         to_scores::<C>(&mut scores, visit, &mask, &task.score_mod);
-        softmax.start(&mut scores, mask.exists);
+        softmax.start(&mut scores);
         let p = softmax.probabilities(scores);
         let has_few_keys = tile.sequence.keys <= visit.start + FEW_KEYS;
         let speculation = Speculation::until(if has_few_keys {
@@ -186,7 +180,6 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         });
 
         let p = with_dropout::<C, _, _>(self.params, mask.rows, visit.start, softmax.accept(p));
-        self.end_staging(is_staged, Staging::<C>::wait_for_reads);
         let mut progress = Progress { p, softmax, speculation, output: Output::zero() };
         // Otherwise the zeros are written again before the loop, and not while the exponentials run.
         progress.output.pin();
@@ -195,9 +188,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             block = arch::opaque(blocks.after(block));
             progress = self.step(task, progress, block);
         }
-        if Task::<C>::STAGES_IN_Q {
-            self.q.skip();
-        } else if Task::<C>::RELEASES_Q_LATE {
+        if Task::<C>::RELEASES_Q_LATE {
             self.q.release();
         }
         (progress, if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.seen_job().blocks } else { blocks })
@@ -295,8 +286,26 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     unsafe fn flush_if_due(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, block: u32) {
         if SecondLevel::<C>::is_due(block) {
             let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.seen_job().blocks, block + 1);
+            if matches!(C::VARIANT.room, Some(Room::SecondLevel)) {
+                self.staging.wait_for_room(self.first_row);
+            }
             self.second_level().flush(output, softmax, self.flushed_rows(), has_flushed);
         }
+    }
+
+    /// Leaves the warp's `numbers` of a tile that visits these `blocks` to TMA if it `may`, and tells whether it has.
+    #[inline]
+    unsafe fn leave(&mut self, numbers: &Numbers<C>, blocks: KeyBlocks, may: bool) -> bool {
+        if !Staging::<C>::takes(blocks) {
+            return false;
+        }
+        let room = match C::VARIANT.room {
+            Some(Room::Queries) => QueryTile::<C>::at(self.q.released_stage()).row(0, self.first_row % 64),
+            Some(Room::SecondLevel) => self.second_level().room(),
+            _ => Layout::<C>::common_room(self.first_row),
+        };
+        self.staging.leave(numbers, self.first_row, may.then_some(room));
+        may
     }
 
     #[inline]

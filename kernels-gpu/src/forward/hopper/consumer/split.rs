@@ -3,7 +3,7 @@
 use super::{ConsumerWarpgroup, Progress};
 use crate::arch;
 use crate::config::Config;
-use crate::forward::{epilogue::epilogue, fallback::fallback, key_blocks, score_mod};
+use crate::forward::{epilogue::epilogue, fallback::fallback, key_blocks};
 use crate::softmax::{Output, SecondLevel, Softmax};
 use crate::tile::uniform;
 
@@ -22,7 +22,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     unsafe fn attend_split(&mut self) {
         let (params, q) = (self.params, self.queries(self.q.wait()));
         let scores = self.start_scores(&q, self.k.wait()).wait::<0>();
-        let (Progress { mut softmax, p, output, .. }, blocks) = self.attend(&q, scores, false);
+        let (Progress { mut softmax, p, output, .. }, blocks) = self.attend(&q, scores);
         let mut output = self.group.ping_pong(|| self.start_values(output, &p)).wait::<0>();
         if SecondLevel::<C>::has_flushed(blocks, blocks.last()) {
             self.second_level().merge(&mut output, &mut softmax, self.flushed_rows());
@@ -36,11 +36,11 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
             if !rooms.is_last(count) {
                 return;
             }
-            (softmax, output) = (Softmax::new(&score_mod::<C>(params, &tile)), Output::zero());
+            (softmax, output) = (Softmax::new(&params.score_mod), Output::zero());
             (0..count).for_each(|split| softmax.include_max(rooms.state(split)));
             (0..count).for_each(|split| rooms.add_to(&mut output, softmax.include_sums(rooms.state(split)), split));
         }
-        let suspects = epilogue(params, self.rows(), &softmax, &output, None);
+        let suspects = epilogue(params, self.rows(), &softmax, &output, |_, _| false);
         fallback::<C>(params, self.rows(), suspects);
     }
 }
