@@ -36,6 +36,21 @@ pub struct ScoreMod {
     is_active: u32,
 }
 
+/// What ALiBi needs to know of this lane's two rows, in one block.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Alibi {
+    slopes: [f32; 2],
+    /// From this lane's first column.
+    distances: [f32; 2],
+}
+
+impl Alibi {
+    #[inline]
+    fn add_to<W: Extent>(self, scores: &mut Accumulator<W>) {
+        scores.update(|x, row, offset| arch::fma(-self.slopes[row], arch::abs(self.distances[row] - offset as f32), x));
+    }
+}
+
 impl ScoreMod {
     /// Any finite `scale`, and a `softcap` that is positive or 0 for none. The addresses are of one f32 for each query
     /// head, or 0 for none; the slopes' stride counts elements.
@@ -97,6 +112,12 @@ impl ScoreMod {
     /// The rows' tile is still in shared memory, and their slopes are readable.
     #[inline(always)]
     pub(crate) unsafe fn apply<W: Extent>(&self, dots: &mut Accumulator<W>, rows: SharedRows, start: u32, tanh: Tanh) {
+        self.apply_with(dots, tanh, || self.alibi(rows, start));
+    }
+
+    /// As [`Self::apply`], for a kernel that may have looked up [`Self::alibi`] while it waited for the dot products.
+    #[inline(always)]
+    pub(crate) fn apply_with<W: Extent>(&self, dots: &mut Accumulator<W>, tanh: Tanh, alibi: impl FnOnce() -> Alibi) {
         if !self.is_active() {
             return;
         }
@@ -126,9 +147,21 @@ impl ScoreMod {
             }
         }
         if self.slopes != 0 {
-            let rows = rows.load();
-            self.add_alibi(dots, &rows, rows.mine().map(|query| query.head), start);
+            alibi().add_to(dots);
         }
+    }
+
+    /// That of these rows and the keys from `start`, if there are slopes.
+    ///
+    /// # Safety
+    /// As [`Self::apply`].
+    #[inline(always)]
+    pub(crate) unsafe fn alibi(&self, rows: SharedRows, start: u32) -> Alibi {
+        if self.slopes == 0 {
+            return Alibi::default();
+        }
+        let rows = rows.load();
+        self.alibi_of(&rows, rows.mine().map(|query| query.head), start)
     }
 
     /// As [`Self::apply`] with the `head` of the rows, and multiplies `gradients` by the softcap's slope, unless its
@@ -162,17 +195,17 @@ impl ScoreMod {
         }
         if self.slopes != 0 {
             let rows = rows.load();
-            self.add_alibi(dots, &rows, [head(&rows); 2], start);
+            self.alibi_of(&rows, [head(&rows); 2], start).add_to(dots);
         }
     }
 
     #[inline]
-    unsafe fn add_alibi<W: Extent>(&self, scores: &mut Accumulator<W>, rows: &Rows, heads: [u32; 2], start: u32) {
+    unsafe fn alibi_of(&self, rows: &Rows, heads: [u32; 2], start: u32) -> Alibi {
         let slopes = self.slopes + 4 * rows.tile.sequence.batch as u64 * self.slopes_batch_stride;
         let slopes = heads.map(|head| per_head(slopes, head));
         let distances =
             rows.mine().map(|query| (rows.tile.sequence.position(query.token) - (start + column()) as i32) as f32);
-        scores.update(|x, row, offset| arch::fma(-slopes[row], arch::abs(distances[row] - offset as f32), x));
+        Alibi { slopes, distances }
     }
 
     /// The logit of a head's sink.

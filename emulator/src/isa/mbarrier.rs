@@ -63,6 +63,19 @@ impl Block {
         })
     }
 
+    /// The index of the mbarrier at `address`, and whether its phase of this `parity` is complete. If so, the running
+    /// warp acquires what was released with it.
+    fn test_mbarrier(&mut self, name: &str, address: u32, parity: u32) -> (usize, bool) {
+        require!(parity < 2, IllegalInstruction, "{name} has parity {parity}; it must be 0 or 1");
+        let index = self.find_mbarrier(name, address);
+        let (barrier, clock) = (&self.mbarriers[index], &mut self.warps[self.thread / 32].clock);
+        let is_complete = barrier.phases % 2 != parity;
+        if is_complete && clock.get(barrier.agent) < barrier.phases {
+            clock.join(&barrier.completed);
+        }
+        (index, is_complete)
+    }
+
     /// Ties a copy to the current phase of the mbarrier at `address`. Returns its index, and the stamp for the writes.
     pub(crate) fn start_copy(&mut self, name: &str, address: u32) -> (usize, Stamp) {
         let index = self.find_mbarrier(name, address);
@@ -125,21 +138,20 @@ pub fn mbarrier_expect(address: u32, bytes: u32) {
     });
 }
 
+/// `mbarrier.test_wait.parity`.
+pub fn mbarrier_test(address: u32, parity: u32) -> bool {
+    with(|block| block.test_mbarrier("mbarrier.test_wait", address, parity).1)
+}
+
 /// `mbarrier.try_wait.parity`, until it succeeds.
 pub fn mbarrier_wait(address: u32, parity: u32) {
-    require!(parity < 2, IllegalInstruction, "mbarrier.try_wait has parity {parity}; it must be 0 or 1");
     let try_wait = |block: &mut Block| {
-        let thread = block.thread;
-        let index = block.find_mbarrier("mbarrier.try_wait", address);
-        let (barrier, warp) = (&mut block.mbarriers[index], &mut block.warps[thread / 32]);
-        let complete = barrier.phases % 2 != parity;
-        if !complete {
-            barrier.waiters.push(thread);
-            warp.ready &= !(1 << (thread % 32));
-        } else if warp.clock.get(barrier.agent) < barrier.phases {
-            warp.clock.join(&barrier.completed);
+        let (index, is_complete) = block.test_mbarrier("mbarrier.try_wait", address, parity);
+        if !is_complete {
+            block.mbarriers[index].waiters.push(block.thread);
+            block.warps[block.thread / 32].ready &= !(1 << (block.thread % 32));
         }
-        complete
+        is_complete
     };
     while !with(try_wait) {
         suspend();

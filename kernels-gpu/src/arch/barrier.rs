@@ -67,7 +67,18 @@ instructions! {
             in(reg32) barrier, in(reg32) parity)
     }
 
-    /// Makes this thread's writes to shared memory visible to later wgmma and TMA operations.
+    /// Whether [`mbarrier_wait`] would return at once. If so, this orders as that does.
+    ///
+    /// # Safety
+    /// `barrier` is initialised.
+    pub unsafe fn mbarrier_test(barrier: u32, parity: u32) -> bool {
+        let is_complete: u32 = result_of!(
+            "{{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [{1}], {2}; selp.b32 {0}, 1, 0, p; }}",
+            in(reg32) barrier, in(reg32) parity);
+        is_complete != 0
+    }
+
+    /// Makes the writes to shared memory that this thread has made or waited for visible to later wgmma and TMA operations.
     ///
     /// # Safety
     /// Needs sm_90.

@@ -143,7 +143,7 @@ unsafe fn attend<C: Config>(
                 request_bias(blocks.after(block));
             }
             for i in 0..count {
-                to_scores::<C>(&mut scores[i], visits[i], &masks[i], score_mod);
+                to_scores::<C>(&mut scores[i], visits[i], &masks[i], score_mod, None);
                 output[i].rescale(softmax[i].update_max(&mut scores[i], masks[i].exists, Moves::USUAL));
             }
             // No branch from here on, so ptxas interleaves the exponentials with the products.

@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::kernel::Family;
 use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::params::Forward;
-use crate::score::{ScoreMod, Tanh};
+use crate::score::{Alibi, ScoreMod, Tanh};
 use crate::softmax::{Scores, Softmax};
 use crate::tile::{Bf16, E4m3, Element, Extent, GlobalRows, Operand, Storage, uniform};
 use crate::work::{Rows, SharedRows, WorkTile};
@@ -103,16 +103,16 @@ unsafe fn to_logits<C: Config>(
 }
 
 /// Turns the dot products with a block of keys, or what [`to_logits`] has made of them, into masked scores. A full
-/// block without a score mod costs one branch.
+/// block without a score mod costs one branch. The `alibi` is looked up here unless it is given.
 ///
 /// # Safety
 /// The warp is converged, the mask's tile is still in shared memory, and the slopes are readable.
 #[inline]
-unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, visit: Visit, mask: &Mask, score_mod: &ScoreMod) {
+unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, visit: Visit, mask: &Mask, score_mod: &ScoreMod, alibi: Option<Alibi>) {
     if C::HAS_BIAS {
         mask.apply(dots, visit, Softmax::<C>::MASKED);
     } else if mask.is_partial::<C::Keys>(visit) | score_mod.is_active() {
-        score_mod.apply(dots, mask.rows, visit.start, tanh::<C>());
+        score_mod.apply_with(dots, tanh::<C>(), || alibi.unwrap_or_else(|| score_mod.alibi(mask.rows, visit.start)));
         if C::IS_HOPPER {
             mask.apply_by_bits(dots, visit, Softmax::<C>::MASKED);
         } else {

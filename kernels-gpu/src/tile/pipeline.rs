@@ -234,16 +234,13 @@ impl Consumer {
         self.wait_ahead(0)
     }
 
-    /// As [`Self::wait`] if `is_coming`; otherwise the stage may hold anything.
+    /// Whether [`Self::wait`] would return at once, in which case this lane may skip it.
     ///
     /// # Safety
-    /// The pipeline is initialised, and the producer fills that stage if `is_coming`.
+    /// The pipeline is initialised.
     #[inline]
-    pub unsafe fn wait_if(&self, is_coming: bool) -> u32 {
-        if is_coming {
-            self.wait();
-        }
-        self.stage()
+    pub unsafe fn is_full(&self) -> bool {
+        arch::mbarrier_test(self.pipeline.full(self.released), self.pipeline.parity(self.released))
     }
 
     /// The address of the oldest stage not yet released, without waiting for it.

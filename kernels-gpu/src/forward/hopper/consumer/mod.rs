@@ -123,9 +123,9 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
             let has_flushed = SecondLevel::<C>::has_flushed(blocks, blocks.last());
 
             // After the last tile the scores are of stale stages, and dropped: ptxas serialises a conditional wgmma.
-            let more = self.jobs.has_job(1);
-            q = self.queries(self.q.wait_if(more));
-            let k = self.k.wait_if(more);
+            let more = self.wait_for_next_tile();
+            let k;
+            (q, k) = (self.queries(self.q.stage()), self.k.stage());
             let (output, next) = self.group.ping_pong(|| (self.start_values(output, &p), self.start_scores(&q, k)));
             if more {
                 let rows = SharedRows { address: self.jobs.next_tile_address(), first: self.first_row };
@@ -152,6 +152,21 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         }
     }
 
+    /// Waits for the next tile's job, queries and first keys, and tells whether there is one.
+    #[inline]
+    unsafe fn wait_for_next_tile(&self) -> bool {
+        // Mostly they have long arrived. Tests overlap where waits follow each other, and queries imply a job.
+        if !arch::vote_any(!(self.q.is_full() & self.k.is_full())) {
+            return true;
+        }
+        let more = self.jobs.has_job(1);
+        if more {
+            self.q.wait();
+            self.k.wait();
+        }
+        more
+    }
+
     /// Runs the current tile over its keys, given the dot products with the first block that it visits. Also
     /// returns its blocks.
     #[inline]
@@ -169,7 +184,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         let visit = visit::<C>(&mask, entry);
         bias::prepare::<C>(self.params, mask.rows, turn);
         bias::add::<C>(self.params, mask.rows, &mut scores, visit, turn);
-        to_scores::<C>(&mut scores, visit, &mask, &task.score_mod);
+        to_scores::<C>(&mut scores, visit, &mask, &task.score_mod, None);
         softmax.start(&mut scores);
         let p = softmax.probabilities(scores);
         let has_few_keys = tile.sequence.keys <= visit.start + FEW_KEYS;
@@ -205,6 +220,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
 
         let visit = visit::<C>(mask, entry);
         bias::prepare::<C>(self.params, mask.rows, turn);
+        let alibi = (!C::HAS_BIAS && !Task::<C>::IS_SHORT_OF_REGISTERS).then(|| score_mod.alibi(mask.rows, visit.start));
         let mut scores = scores.wait::<1>();
         self.k.release();
         if !C::VARIANT.holds_queries && !Task::<C>::RELEASES_Q_LATE {
@@ -224,7 +240,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 if is_checked | !C::HAS_BIAS & score_mod.is_active() {
                     cold_path();
                     let edges = task.mask();
-                    to_scores::<C>(&mut scores, visit, &edges, score_mod);
+                    to_scores::<C>(&mut scores, visit, &edges, score_mod, alibi);
                     if is_checked {
                         let is_tentative = match C::IS_FP8 && Softmax::<C>::SPECULATES {
                             true => edges.rows_after_few_keys::<C::Keys>(visit.start, TENTATIVE_KEYS),
