@@ -15,7 +15,7 @@ pub type Numbers<C> = Operand<Wide<C>, <C as Config>::ValueDim>;
 
 /// Normalises and stores this lane's rows, and returns those that the fallback must look at.
 ///
-/// The rows go first to `leave`, which is told whether TMA could store them, and answers whether it will.
+/// If it `may_leave` them to TMA and they suit it, it does not store the rows itself. `leave` gets them, and is told which.
 ///
 /// # Safety
 /// The warp is converged, and `params` describes the tensors that the rows are in. Their tile is still in shared
@@ -26,7 +26,8 @@ pub unsafe fn epilogue<C: Config>(
     shared_rows: SharedRows,
     softmax: &Softmax<C>,
     output: &Output<C>,
-    leave: impl FnOnce(&Numbers<C>, bool) -> bool,
+    may_leave: bool,
+    leave: impl FnOnce(&Numbers<C>, bool),
 ) -> Suspects {
     let rows = &shared_rows.load();
     let mut results = softmax.finish(output, || params.window.key_ranges(&shared_rows.load()));
@@ -39,7 +40,8 @@ pub unsafe fn epilogue<C: Config>(
     let exists = rows.mine().map(|query| query.exists);
     let suspects = Suspects::new([0, 1].map(|row| exists[row] & !results[row].is_valid));
     // TMA would also write the rows that do not exist, and the fallback reads the others.
-    if !leave(&numbers, C::VARIANT.room.is_some() && !arch::vote_any(!exists[1] | suspects.exist())) {
+    let leaves = C::VARIANT.room.is_some() && may_leave & !arch::vote_any(!exists[1] | suspects.exist());
+    if !leaves {
         // Worked out again here, the addresses take no registers before.
         match Layout::<C>::scratch(rows.first) {
             Some(scratch) => output_rows(params, shared_rows).store_through(&numbers, scratch),
@@ -47,6 +49,7 @@ pub unsafe fn epilogue<C: Config>(
             None => rows.in_tensor(&params.out, params.value_dim).store(&numbers),
         }
     }
+    leave(&numbers, leaves);
     for row in 0..2 {
         store_lse(params, rows, rows.mine()[row], results[row].lse, exists[row]);
     }

@@ -56,7 +56,7 @@ pub unsafe fn run_scheduler(
     mut scheduler: TileScheduler,
     (schedule, is_custom): (&Schedule, bool),
     pipeline: Pipeline,
-    plan: impl Fn(WorkTile) -> Option<(Job, [u32; 2])>,
+    mut plan: impl FnMut(WorkTile) -> Option<(Job, [u32; 2])>,
 ) {
     let mut slots = Producer::new(pipeline);
     while let Some(tile) = scheduler.next(schedule, is_custom) {

@@ -36,7 +36,7 @@ pub type Scores<C> = Accumulator<<C as Config>::Keys>;
 pub struct Probabilities<C: Config> {
     operand: Operand<C::Element, C::Keys>,
     unrounded: Scores<C>,
-    /// This lane's share of each row's sum, where the vector units add the rounded P.
+    /// This lane's share of each row's sum, where the vector units add P.
     sums: [f32; 2],
 }
 
@@ -59,7 +59,7 @@ impl<C: Config> Softmax<C> {
     pub const MASKED: f32 = if C::VARIANT.tensor_scale > 0 { -1e30 } else { f32::NEG_INFINITY };
     const FRAGMENTS: usize = C::Keys::N / 8;
     /// Those that [`Self::start_probabilities`] takes.
-    pub const EARLY_FRAGMENTS: usize = if Self::SPECULATES { C::VARIANT.early_fragments } else { Self::FRAGMENTS };
+    const EARLY_FRAGMENTS: usize = C::VARIANT.early_fragments;
 
     #[inline]
     pub fn new(score_mod: &ScoreMod) -> Self {
@@ -143,7 +143,7 @@ impl<C: Config> Softmax<C> {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn probabilities(&mut self, scores: Scores<C>) -> Probabilities<C> {
+    pub unsafe fn probabilities(&self, scores: Scores<C>) -> Probabilities<C> {
         let started = self.start_probabilities(scores);
         self.finish_probabilities(started)
     }
@@ -153,22 +153,9 @@ impl<C: Config> Softmax<C> {
     /// # Safety
     /// The warp is converged.
     #[inline]
-    pub unsafe fn start_probabilities(&mut self, mut scores: Scores<C>) -> Scores<C> {
+    pub unsafe fn start_probabilities(&self, mut scores: Scores<C>) -> Scores<C> {
         self.exponentiate(&mut scores, 0..Self::EARLY_FRAGMENTS);
-        if matches!(C::VARIANT.row_sum, RowSum::Vector) {
-            self.add_to_sums(scores.reduce(|a, b| a + b));
-        }
-        if C::IS_HOPPER {
-            scores.fragments_mut()[..Self::EARLY_FRAGMENTS].as_flattened_mut().iter_mut().for_each(arch::pin);
-        }
-        scores
-    }
-
-    /// What stands for the result of [`Self::start_probabilities`] where that is skipped. Unset registers would count
-    /// as in use through the whole main loop.
-    #[inline]
-    pub fn unstarted(mut scores: Scores<C>) -> Scores<C> {
-        scores.fragments_mut()[..Self::EARLY_FRAGMENTS].fill([0.0; 4]);
+        scores.fragments_mut()[..Self::EARLY_FRAGMENTS].as_flattened_mut().iter_mut().for_each(arch::pin);
         scores
     }
 
@@ -180,18 +167,18 @@ impl<C: Config> Softmax<C> {
     pub unsafe fn finish_probabilities(&self, mut started: Scores<C>) -> Probabilities<C> {
         self.exponentiate(&mut started, Self::EARLY_FRAGMENTS..Self::FRAGMENTS);
         let operand = started.narrow();
-        let is_summed = matches!(C::VARIANT.row_sum, RowSum::Rounded);
-        Probabilities {
-            operand,
-            unrounded: started,
-            sums: if is_summed { operand.widen().reduce(|a, b| a + b) } else { [0.0; 2] },
-        }
+        let sums = match C::VARIANT.row_sum {
+            RowSum::Vector => started.reduce(|a, b| a + b),
+            RowSum::Rounded => operand.widen().reduce(|a, b| a + b),
+            RowSum::Product | RowSum::Widened => [0.0; 2],
+        };
+        Probabilities { operand, unrounded: started, sums }
     }
 
     /// Counts a block's P as final, and returns it as the left operand of P V.
     #[inline]
     pub fn accept(&mut self, p: Probabilities<C>) -> Operand<C::Element, C::Keys> {
-        if matches!(C::VARIANT.row_sum, RowSum::Rounded) {
+        if !Output::<C>::HAS_SUMS {
             self.add_to_sums(p.sums);
         }
         p.operand

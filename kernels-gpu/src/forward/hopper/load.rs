@@ -125,13 +125,7 @@ pub unsafe fn queries_and_output<C: Config>(params: &Forward, address: u64, layo
     loop {
         let more = jobs.has_job(ahead);
         if more {
-            let job = jobs.seen_job_ahead(ahead);
-            // The first tile is wanted at once, and would only queue behind its own prefetch. With two CTAs, the stages
-            // reach far enough ahead.
-            if ahead == 1 && C::VARIANT.blocks == 1 && (C::VARIANT.query_stages == 1 || params.schedule.counter != 0) {
-                prefetch::<C>(params, address, &job);
-            }
-            queries::<C>(address, &job.tile, &mut pipelines);
+            queries::<C>(address, &jobs.seen_job_ahead(ahead).tile, &mut pipelines);
         }
         if ahead == 1 {
             if Staging::<C>::takes(jobs.seen_job().blocks) {
@@ -168,9 +162,12 @@ fn query_box<C: Config>(tile: &WorkTile, group: u32, panel: u32) -> [i32; 5] {
     [panel * QueryTile::<C>::PANEL_COLUMNS, tile.head, token, tile.sequence.batch, 0].map(|x| x as i32)
 }
 
-/// Brings a job's queries, and its first block of keys and values, into L2.
+/// Brings a job's queries, and its first block of keys and values, into L2, unless the stages reach far enough ahead.
 #[inline]
-unsafe fn prefetch<C: Config>(params: &Forward, address: u64, Job { tile, blocks }: &Job) {
+pub unsafe fn prefetch<C: Config>(params: &Forward, address: u64, Job { tile, blocks }: &Job) {
+    if C::VARIANT.blocks == 2 || C::VARIANT.query_stages == 2 && params.schedule.counter == 0 {
+        return;
+    }
     if arch::elect_one() {
         for i in 0..C::VARIANT.groups() * QueryTile::<C>::PANELS {
             let at = query_box::<C>(tile, i / QueryTile::<C>::PANELS, i % QueryTile::<C>::PANELS);

@@ -59,19 +59,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
             2 => load::queries_and_output(params, address, &layout),
-            _ if C::VARIANT.splits => {
-                let scheduler = TileScheduler::shared_by(params.splits.most);
-                queue::run_scheduler(scheduler, (&params.schedule, false), layout.jobs(), |tile| {
-                    params.splits.job(tile, super::key_blocks::<C>(params, &tile)).map(|(job, split)| (job, [split, 0]))
-                })
-            }
-            _ => queue::run_scheduler(TileScheduler::new(), (&params.schedule, C::IS_CUSTOM), layout.jobs(), |tile| {
-                // Tiles that are as tall as a block is wide would visit as many blocks either way.
-                let moves = C::VARIANT.groups() == 3;
-                let tile = if moves { params.window.ragged_first(tile, params.schedule.tile_tokens) } else { tile };
-                let job = queue::Job { tile, blocks: super::key_blocks::<C>(params, &tile) };
-                Some((job, if C::IS_SCALED { params.descales_of(&tile).map(f32::to_bits) } else { [0; 2] }))
-            }),
+            _ => schedule::<C>(params, address, &layout),
         }
     } else if C::VARIANT.gathers && warp >= 4 + C::VARIANT.warps {
         arch::release_registers::<40>();
@@ -95,4 +83,30 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             consumer.run();
         }
     }
+}
+
+/// The tile scheduler's warp.
+///
+/// # Safety
+/// As [`kernel`]. The warp is converged, and the layout initialised.
+#[inline]
+unsafe fn schedule<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
+    if C::VARIANT.splits {
+        let scheduler = TileScheduler::shared_by(params.splits.most);
+        return queue::run_scheduler(scheduler, (&params.schedule, false), layout.jobs(), |tile| {
+            params.splits.job(tile, super::key_blocks::<C>(params, &tile)).map(|(job, split)| (job, [split, 0]))
+        });
+    }
+    // The first tile is wanted at once, and would only queue behind its own prefetch.
+    let mut is_first = true;
+    queue::run_scheduler(TileScheduler::new(), (&params.schedule, C::IS_CUSTOM), layout.jobs(), |tile| {
+        // Tiles that are as tall as a block is wide would visit as many blocks either way.
+        let moves = C::VARIANT.groups() == 3;
+        let tile = if moves { params.window.ragged_first(tile, params.schedule.tile_tokens) } else { tile };
+        let job = queue::Job { tile, blocks: super::key_blocks::<C>(params, &tile) };
+        if !core::mem::take(&mut is_first) {
+            load::prefetch::<C>(params, address, &job);
+        }
+        Some((job, if C::IS_SCALED { params.descales_of(&tile).map(f32::to_bits) } else { [0; 2] }))
+    })
 }

@@ -52,13 +52,13 @@ impl<C: Config> Staging<C> {
         };
     }
 
-    /// Leaves a warp's `numbers` in its `room`, or tells that it stores them itself.
+    /// Leaves a warp's `numbers` in its `room`, or tells that it has stored them itself.
     ///
     /// # Safety
-    /// Each consumer warp calls it once for each tile that this [takes](Self::takes). If there is a room, all of the
-    /// warp's rows exist, and it has not written them to the output tensor and will not read them there.
+    /// Each consumer warp calls it once for each tile that this [takes](Self::takes). If it leaves numbers, all of
+    /// its rows exist, and it has not written them to the output tensor and will not read them there.
     #[inline]
-    pub unsafe fn leave(&mut self, numbers: &Numbers<C>, first_row: u32, room: Option<u32>) {
+    pub unsafe fn leave(&mut self, numbers: &Numbers<C>, room: Option<u32>, first_row: u32) {
         self.wait_for_room(first_row);
         let stage = Layout::<C>::outputs(first_row / 64).empty_stage(self.count);
         if let Some(room) = room {

@@ -4,6 +4,7 @@
 //! softmax of the first runs while the second does, and then during the other warpgroups' turns. The same pairing
 //! carries across tiles, so one tile is stored while the next one's scores are computed.
 
+mod blocks;
 mod split;
 mod stepwise;
 
@@ -11,70 +12,23 @@ use super::layout::{KeyTile, Layout, QueryTile, ValueTile};
 use super::{Staging, bias};
 use crate::arch;
 use crate::config::{Config, Room, RowSum};
-use crate::forward::fallback::{Suspects, fallback};
-use crate::forward::{entry_at, mask, score_mod, visit};
 use crate::forward::epilogue::{Numbers, epilogue};
-use crate::forward::{output_rows, to_scores, with_dropout};
-use crate::mask::{Entry, KeyBlocks, Mask, Visit};
+use crate::forward::fallback::{Suspects, fallback};
+use crate::forward::output_rows;
+use crate::mask::KeyBlocks;
 use crate::params::Forward;
-use crate::schedule::queue::{Job, Receiver};
-use crate::score::ScoreMod;
-use crate::softmax::{Moves, Output, Rescale, Scores, SecondLevel, Softmax, Speculation};
-use crate::tile::{Consumer, Extent, GlobalRows, InFlight, InHalves, Operand, Product, Right, Transposed, Warpgroup};
+use crate::schedule::queue::Receiver;
+use crate::softmax::{Output, Scores, SecondLevel, Softmax};
+use crate::tile::{Consumer, GlobalRows, InFlight, InHalves, Operand, Product, Right, Transposed, Warpgroup};
 use crate::work::{SharedRows, WorkTile};
-use core::hint::cold_path;
+use blocks::Progress;
 
 type P<C> = Operand<<C as Config>::Element, <C as Config>::Keys>;
-
-/// A row max from a sequence's last few keys says little about the others, so the block after them is checked too.
-const FEW_KEYS: u32 = 16;
-/// In e4m3 that holds at every row's end, and a row max from so many keys is [tentative](Moves::is_tentative).
-const TENTATIVE_KEYS: u32 = 32;
 
 /// A warpgroup's queries: their stage, and this warp's rows if the variant holds them in registers.
 struct Queries<C: Config> {
     stage: QueryTile<C>,
     held: Operand<C::Element, C::HeadDim>,
-}
-
-/// A tile after some blocks of keys. Its output lacks the last one's P V.
-struct Progress<C: Config> {
-    softmax: Softmax<C>,
-    speculation: Speculation,
-    p: P<C>,
-    output: Output<C>,
-}
-
-/// What all of a tile's steps share.
-struct Task<'a, C: Config> {
-    q: &'a Queries<C>,
-    blocks: KeyBlocks,
-    mask: Mask<'a>,
-    score_mod: ScoreMod,
-}
-
-impl<'a, C: Config> Task<'a, C> {
-    /// Such a variant loads what it seldom needs from shared memory again.
-    const IS_SHORT_OF_REGISTERS: bool = Softmax::<C>::EARLY_FRAGMENTS == 0;
-    /// Whether the queries' stage is released after the main loop, which saves instructions in it. The next tile's
-    /// queries are in another stage by then.
-    const RELEASES_Q_LATE: bool = C::VARIANT.query_stages > 1;
-
-    #[inline]
-    unsafe fn mask(&self) -> Mask<'a> {
-        if Self::IS_SHORT_OF_REGISTERS { self.mask.reloaded() } else { self.mask }
-    }
-
-    /// The first block after this one on which the warp must not speculate, or -1.
-    #[inline]
-    unsafe fn next_required_check(&self, softmax: &Softmax<C>, mask: &Mask, block: u32) -> i32 {
-        let next = self.blocks.after(block.max(1));
-        let partial = mask.next_partial::<C::Keys>(next);
-        let is_tentative = C::IS_FP8 && mask.follows_few_keys::<C::Keys>(next * C::Keys::N as u32, TENTATIVE_KEYS);
-        // In 16 bits a flush is so rare that it need not be looked for in other blocks.
-        let flush = if !C::IS_FP8 || softmax.can_fall() { SecondLevel::<C>::next_due(block) } else { -1 };
-        if softmax.has_base() | is_tentative { block as i32 } else { partial.max(flush) }
-    }
 }
 
 /// One thread of a consumer warpgroup. The whole warpgroup calls each method together, converged, under the
@@ -94,6 +48,9 @@ pub struct ConsumerWarpgroup<'a, C> {
 }
 
 impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
+    /// Such a variant loads what it seldom needs from shared memory again.
+    const IS_SHORT_OF_REGISTERS: bool = Softmax::<C>::SPECULATES && C::VARIANT.early_fragments == 0;
+
     #[inline]
     pub fn new(params: &'a Forward, address: u64, layout: &Layout<C>, group: Warpgroup, first_row: u32) -> Self {
         let [q, k, v] = [layout.queries(group.index), layout.keys(), layout.values()].map(Consumer::new);
@@ -137,11 +94,12 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
                 self.second_level().merge(&mut output, &mut softmax, self.flushed_rows());
             }
 
-            let suspects = epilogue(self.params, self.rows(), &softmax, &output, |numbers, suits_tma| {
-                // TMA's store would not be ordered after a flush to the same rows.
-                self.leave(numbers, blocks, suits_tma & (C::IS_FP8 | !has_flushed))
+            // TMA's store would not be ordered after a flush to the same rows.
+            let may_leave = Staging::<C>::takes(blocks) & (C::IS_FP8 | !has_flushed);
+            let suspects = epilogue(self.params, self.rows(), &softmax, &output, may_leave, |numbers, leaves| {
+                self.leave(numbers, leaves, blocks);
             });
-            let more = if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.had_next_job() } else { more };
+            let more = if Self::IS_SHORT_OF_REGISTERS { self.jobs.had_next_job() } else { more };
             let stop = self.group.any(suspects.exist() | !more);
             scores = next.wait::<0>();
             if stop {
@@ -167,136 +125,6 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         more
     }
 
-    /// Runs the current tile over its keys, given the dot products with the first block that it visits. Also
-    /// returns its blocks.
-    #[inline]
-    unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> (Progress<C>, KeyBlocks) {
-        let Job { tile, blocks } = self.jobs.seen_job();
-        let mask = mask::<C>(self.params, self.rows());
-        let task = &Task { q, blocks, mask, score_mod: score_mod::<C>(self.params, self.rows()) };
-        let (mut softmax, mut block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
-
-        self.k.release();
-        if !Task::<C>::RELEASES_Q_LATE {
-            self.q.release_if(C::VARIANT.holds_queries || blocks.is_last(block));
-        }
-        let (entry, turn) = self.look_up(blocks, block);
-        let visit = visit::<C>(&mask, entry);
-        bias::prepare::<C>(self.params, mask.rows, turn);
-        bias::add::<C>(self.params, mask.rows, &mut scores, visit, turn);
-        to_scores::<C>(&mut scores, visit, &mask, &task.score_mod, None);
-        softmax.start(&mut scores);
-        let p = softmax.probabilities(scores);
-        let has_few_keys = tile.sequence.keys <= visit.start + FEW_KEYS;
-        let speculation = Speculation::until(if has_few_keys {
-            block as i32
-        } else {
-            task.next_required_check(&softmax, &mask, block)
-        });
-
-        let p = with_dropout::<C, _, _>(self.params, mask.rows, visit.start, softmax.accept(p));
-        let mut progress = Progress { p, softmax, speculation, output: Output::zero() };
-        // Otherwise the zeros are written again before the loop, and not while the exponentials run.
-        progress.output.pin();
-        while !blocks.is_last(block) {
-            // Otherwise LLVM keeps several counters, each with a bound of its own.
-            block = arch::opaque(blocks.after(block));
-            progress = self.step(task, progress, block);
-        }
-        if Task::<C>::RELEASES_Q_LATE {
-            self.q.release();
-        }
-        (progress, if Task::<C>::IS_SHORT_OF_REGISTERS { self.jobs.seen_job().blocks } else { blocks })
-    }
-
-    /// Takes one turn on the tensor cores, and turns a block's scores into its P.
-    #[inline(always)]
-    unsafe fn step(&mut self, task: &Task<C>, progress: Progress<C>, block: u32) -> Progress<C> {
-        let (Progress { mut softmax, mut speculation, p, output }, Task { q, blocks, mask, score_mod }) =
-            (progress, task);
-        let (entry, turn) = self.look_up(*blocks, block);
-        let k = self.k.wait();
-        let (scores, output) = self.group.ping_pong(|| (self.start_scores(q, k), self.start_values(output, &p)));
-
-        let visit = visit::<C>(mask, entry);
-        bias::prepare::<C>(self.params, mask.rows, turn);
-        let alibi = (!C::HAS_BIAS && !Task::<C>::IS_SHORT_OF_REGISTERS).then(|| score_mod.alibi(mask.rows, visit.start));
-        let mut scores = scores.wait::<1>();
-        self.k.release();
-        if !C::VARIANT.holds_queries && !Task::<C>::RELEASES_Q_LATE {
-            self.q.release_if(blocks.is_last(block));
-        }
-        let is_checked = !Softmax::<C>::SPECULATES || speculation.checks(block) | visit.is_partial();
-        let may_fall = C::IS_FP8 && SecondLevel::<C>::is_due(block);
-        let mut rescale = Rescale::NONE;
-        let (params, rows) = (self.params, mask.rows);
-        let (started, mut output) = finish_values(
-            output,
-            &mut self.v,
-            #[inline(always)]
-            || {
-                bias::add::<C>(params, rows, &mut scores, visit, turn);
-                // With a bias, that has applied the score mod.
-                if is_checked | !C::HAS_BIAS & score_mod.is_active() {
-                    cold_path();
-                    let edges = task.mask();
-                    to_scores::<C>(&mut scores, visit, &edges, score_mod, alibi);
-                    if is_checked {
-                        let is_tentative = match C::IS_FP8 && Softmax::<C>::SPECULATES {
-                            true => edges.rows_after_few_keys::<C::Keys>(visit.start, TENTATIVE_KEYS),
-                            false => [false; 2],
-                        };
-                        rescale = softmax.update_max(&mut scores, mask.exists, Moves { may_fall, is_tentative });
-                        return Softmax::<C>::unstarted(scores);
-                    }
-                }
-                softmax.start_probabilities(scores)
-            },
-        );
-
-        let p = 'p: {
-            if !is_checked {
-                let p = softmax.finish_probabilities(started);
-                if !arch::vote_any(Speculation::fails(&p)) {
-                    break 'p p;
-                }
-                cold_path();
-                rescale = softmax.update_max(&mut scores, mask.exists, Moves::USUAL);
-            }
-            let p = softmax.probabilities(scores);
-            output.rescale_always(rescale);
-            // What was worked out from the block before the exponentials would hold registers through them.
-            let block = arch::opaque(block);
-            if Softmax::<C>::SPECULATES {
-                let mask = &task.mask();
-                let visit = if C::IS_CUSTOM { visit } else { Visit::at(block * C::Keys::N as u32) };
-                // A move at a mask's edge or at a flush says nothing of the blocks to come.
-                let is_edge = mask.is_partial::<C::Keys>(visit)
-                    | C::IS_FP8 & mask.follows_few_keys::<C::Keys>(visit.start, TENTATIVE_KEYS);
-                let has_risen = rescale.is_needed() & !SecondLevel::<C>::is_due(block) & !is_edge;
-                speculation.plan::<C>(block, has_risen, task.next_required_check(&softmax, mask, block));
-            }
-            if !C::IS_FP8 {
-                self.flush_if_due(&mut output, &mut softmax, block);
-            }
-            p
-        };
-        if C::IS_FP8 {
-            self.flush_if_due(&mut output, &mut softmax, arch::opaque(block));
-        }
-        let p = with_dropout::<C, _, _>(self.params, mask.rows, visit.start, softmax.accept(p));
-        Progress { p, softmax, speculation, output }
-    }
-
-    /// The entry of a block, and what the bias needs to know of it.
-    #[inline]
-    unsafe fn look_up(&self, blocks: KeyBlocks, place: u32) -> (Entry, bias::Turn) {
-        let is_last = blocks.is_last(place);
-        let next = || entry_at::<C>(self.params, if is_last { place } else { blocks.after(place) });
-        let next = (C::HAS_BIAS & !is_last).then_some(if C::HAS_BIAS { next() } else { Entry::NOTHING });
-        (entry_at::<C>(self.params, place), bias::Turn { place, next })
-    }
-
     /// Flushes the output to the second level if a block starts an interval.
     #[inline]
     unsafe fn flush_if_due(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, block: u32) {
@@ -309,19 +137,17 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         }
     }
 
-    /// Leaves the warp's `numbers` of a tile that visits these `blocks` to TMA if it `may`, and tells whether it has.
+    /// Hands over the warp's `numbers` of a tile that visits these `blocks`, if it `leaves` them to TMA.
     #[inline]
-    unsafe fn leave(&mut self, numbers: &Numbers<C>, blocks: KeyBlocks, may: bool) -> bool {
-        if !Staging::<C>::takes(blocks) {
-            return false;
+    unsafe fn leave(&mut self, numbers: &Numbers<C>, leaves: bool, blocks: KeyBlocks) {
+        if Staging::<C>::takes(blocks) {
+            let room = match C::VARIANT.room {
+                Some(Room::Queries) => QueryTile::<C>::at(self.q.released_stage()).row(0, self.first_row % 64),
+                Some(Room::SecondLevel) => self.second_level().room(),
+                _ => Layout::<C>::common_room(self.first_row),
+            };
+            self.staging.leave(numbers, leaves.then_some(room), self.first_row);
         }
-        let room = match C::VARIANT.room {
-            Some(Room::Queries) => QueryTile::<C>::at(self.q.released_stage()).row(0, self.first_row % 64),
-            Some(Room::SecondLevel) => self.second_level().room(),
-            _ => Layout::<C>::common_room(self.first_row),
-        };
-        self.staging.leave(numbers, self.first_row, may.then_some(room));
-        may
     }
 
     #[inline]
@@ -377,29 +203,6 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     unsafe fn rows(&self) -> SharedRows {
         SharedRows { address: self.jobs.tile_address(), first: self.first_row }
     }
-}
-
-/// Waits for P V and releases the values, with `start_softmax` meanwhile if the variant has the registers.
-///
-/// The fences keep the early exponentials before the wait and the others after it, where their P can go straight into
-/// the registers that the product has read.
-#[inline(always)]
-unsafe fn finish_values<C: Config, T>(
-    output: InFlight<Output<C>>,
-    v: &mut Consumer,
-    start_softmax: impl FnOnce() -> T,
-) -> (T, Output<C>) {
-    let finish = || {
-        let output = output.wait::<0>();
-        v.release();
-        output
-    };
-    if Softmax::<C>::EARLY_FRAGMENTS == 0 {
-        let output = finish();
-        return (start_softmax(), output);
-    }
-    let started = start_softmax();
-    (started, finish())
 }
 
 /// The wgmmas that add a block's P V, and the rows of P where the tensor cores sum those.

@@ -40,7 +40,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
             (0..count).for_each(|split| softmax.include_max(rooms.state(split)));
             (0..count).for_each(|split| rooms.add_to(&mut output, softmax.include_sums(rooms.state(split)), split));
         }
-        let suspects = epilogue(params, self.rows(), &softmax, &output, |_, _| false);
+        let suspects = epilogue(params, self.rows(), &softmax, &output, false, |_, _| ());
         fallback::<C>(params, self.rows(), suspects);
     }
 }

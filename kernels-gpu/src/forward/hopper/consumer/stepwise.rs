@@ -65,7 +65,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
         if SecondLevel::<C>::has_flushed(blocks, blocks.last()) {
             self.second_level().merge(&mut output, &mut softmax, self.flushed_rows());
         }
-        epilogue(params, self.rows(), &softmax, &output, |_, _| false)
+        epilogue(params, self.rows(), &softmax, &output, false, |_, _| ())
     }
 
     /// Hands the tile's stages back unread.
