@@ -36,18 +36,21 @@ pub struct ScoreMod {
     is_active: u32,
 }
 
-/// What ALiBi needs to know of this lane's two rows, in one block.
+/// What ALiBi needs to know of this lane's two rows.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Alibi {
+    /// In scores for each key.
     slopes: [f32; 2],
-    /// From this lane's first column.
-    distances: [f32; 2],
+    /// Counted from this lane's first column.
+    positions: [i32; 2],
 }
 
 impl Alibi {
+    /// Adds the bias to the scores of the keys from `start`.
     #[inline]
-    fn add_to<W: Extent>(self, scores: &mut Accumulator<W>) {
-        scores.update(|x, row, offset| arch::fma(-self.slopes[row], arch::abs(self.distances[row] - offset as f32), x));
+    fn add_to<W: Extent>(self, scores: &mut Accumulator<W>, start: u32) {
+        let distances = self.positions.map(|position| (position - start as i32) as f32);
+        scores.update(|x, row, offset| arch::fma(-self.slopes[row], arch::abs(distances[row] - offset as f32), x));
     }
 }
 
@@ -71,9 +74,10 @@ impl ScoreMod {
     /// The score mod of dot products that are still to be multiplied by `descale`.
     #[inline]
     pub(crate) fn descaled(&self, descale: f32) -> Self {
-        let (scale, is_scale_only) = (self.factor * descale * self.scale, (self.softcap == 0.0) & (self.slopes == 0));
-        // A tiny scale would give a P above 0 to scores that are masked by a finite number.
-        let is_fused = is_scale_only & (scale.abs() >= 1e-20);
+        let (scale, has_slopes) = (self.factor * descale * self.scale, self.slopes != 0);
+        // A tiny scale would give a P above 0 to scores that are masked by a finite number. Slopes are divided by it.
+        let is_moderate = if has_slopes { (1e-6..=1e6).contains(&scale.abs()) } else { scale.abs() >= 1e-20 };
+        let (is_fused, is_scale_only) = ((self.softcap == 0.0) & is_moderate, (self.softcap == 0.0) & !has_slopes);
         let (scale, factor) = if is_fused { (scale.abs(), 1f32.copysign(scale)) } else { (1.0, scale) };
         Self {
             scale,
@@ -112,16 +116,18 @@ impl ScoreMod {
     /// The rows' tile is still in shared memory, and their slopes are readable.
     #[inline(always)]
     pub(crate) unsafe fn apply<W: Extent>(&self, dots: &mut Accumulator<W>, rows: SharedRows, start: u32, tanh: Tanh) {
-        self.apply_with(dots, tanh, || self.alibi(rows, start));
+        self.apply_with(dots, start, tanh, || self.alibi(rows));
     }
 
-    /// As [`Self::apply`], for a kernel that may have looked up [`Self::alibi`] while it waited for the dot products.
+    /// As [`Self::apply`], for a kernel that may have looked up [`Self::alibi`] once for its tile.
     #[inline(always)]
-    pub(crate) fn apply_with<W: Extent>(&self, dots: &mut Accumulator<W>, tanh: Tanh, alibi: impl FnOnce() -> Alibi) {
+    pub(crate) fn apply_with<W: Extent>(&self, dots: &mut Accumulator<W>, start: u32, tanh: Tanh, alibi: impl FnOnce() -> Alibi) {
         if !self.is_active() {
             return;
         }
-        dots.scale_rows([self.factor; 2]);
+        if self.factor != 1.0 {
+            dots.scale_rows([self.factor; 2]);
+        }
         let needs_precision = match tanh {
             // Compared as an integer, the softcap stays in a uniform register.
             Tanh::Precise => self.softcap.to_bits() as i32 > 0,
@@ -147,21 +153,21 @@ impl ScoreMod {
             }
         }
         if self.slopes != 0 {
-            alibi().add_to(dots);
+            alibi().add_to(dots, start);
         }
     }
 
-    /// That of these rows and the keys from `start`, if there are slopes.
+    /// That of these rows, if there are slopes.
     ///
     /// # Safety
     /// As [`Self::apply`].
     #[inline(always)]
-    pub(crate) unsafe fn alibi(&self, rows: SharedRows, start: u32) -> Alibi {
+    pub(crate) unsafe fn alibi(&self, rows: SharedRows) -> Alibi {
         if self.slopes == 0 {
             return Alibi::default();
         }
         let rows = rows.load();
-        self.alibi_of(&rows, rows.mine().map(|query| query.head), start)
+        self.alibi_of(&rows, rows.mine().map(|query| query.head))
     }
 
     /// As [`Self::apply`] with the `head` of the rows, and multiplies `gradients` by the softcap's slope, unless its
@@ -195,17 +201,15 @@ impl ScoreMod {
         }
         if self.slopes != 0 {
             let rows = rows.load();
-            self.alibi_of(&rows, [head(&rows); 2], start).add_to(dots);
+            self.alibi_of(&rows, [head(&rows); 2]).add_to(dots, start);
         }
     }
 
     #[inline]
-    unsafe fn alibi_of(&self, rows: &Rows, heads: [u32; 2], start: u32) -> Alibi {
+    unsafe fn alibi_of(&self, rows: &Rows, heads: [u32; 2]) -> Alibi {
         let slopes = self.slopes + 4 * rows.tile.sequence.batch as u64 * self.slopes_batch_stride;
-        let slopes = heads.map(|head| per_head(slopes, head));
-        let distances =
-            rows.mine().map(|query| (rows.tile.sequence.position(query.token) - (start + column()) as i32) as f32);
-        Alibi { slopes, distances }
+        let slopes = heads.map(|head| per_head(slopes, head) * arch::reciprocal(self.scale));
+        Alibi { slopes, positions: rows.mine().map(|query| rows.tile.sequence.position(query.token) - column() as i32) }
     }
 
     /// The logit of a head's sink.

@@ -112,7 +112,7 @@ unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, visit: Visit, mask: &Mask, 
     if C::HAS_BIAS {
         mask.apply(dots, visit, Softmax::<C>::MASKED);
     } else if mask.is_partial::<C::Keys>(visit) | score_mod.is_active() {
-        score_mod.apply_with(dots, tanh::<C>(), || alibi.unwrap_or_else(|| score_mod.alibi(mask.rows, visit.start)));
+        score_mod.apply_with(dots, visit.start, tanh::<C>(), || alibi.unwrap_or_else(|| score_mod.alibi(mask.rows)));
         if C::IS_HOPPER {
             mask.apply_by_bits(dots, visit, Softmax::<C>::MASKED);
         } else {

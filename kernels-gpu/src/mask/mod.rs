@@ -166,15 +166,16 @@ impl<'a> Mask<'a> {
         !self.sees_end & ((start + W::N as u32 - 1) as i32 > self.common.last) | ((start as i32) < self.common.first)
     }
 
-    /// The first block among `block` and those that are visited after it that the window makes partial, or -1. A list
-    /// tells that only when the block comes.
+    /// Whether the window hides a block's last keys from some row. A list tells that only when the block comes.
     #[inline]
-    pub fn next_partial<W: Extent>(&self, block: u32) -> i32 {
-        if self.custom.is_some() {
-            return -1;
-        }
-        let lowest_full = (self.common.first as u32).div_ceil(W::N as u32);
-        if self.is_partial::<W>(Visit::at(block * W::N as u32)) { block as i32 } else { lowest_full as i32 - 1 }
+    pub fn is_at_right_edge<W: Extent>(&self, block: u32) -> bool {
+        self.custom.is_none() && ((block + 1) * W::N as u32 - 1) as i32 > self.common.last
+    }
+
+    /// The highest block whose first keys the window hides from some row, or -1. With a list it is -1.
+    #[inline]
+    pub fn left_edge<W: Extent>(&self) -> i32 {
+        if self.custom.is_some() { -1 } else { (self.common.first as u32).div_ceil(W::N as u32) as i32 - 1 }
     }
 
     /// Whether some row sees at most so many `keys` beyond the block from `start`, in the blocks that came before it.

@@ -27,10 +27,10 @@ pub struct Speculation {
 }
 
 impl Speculation {
-    /// After a tile's first block, which is always checked.
+    /// After a tile's first `block`, which is always checked. It counts as a rise, since an early rise foretells more.
     #[inline]
-    pub fn until(next_check: i32) -> Self {
-        Self { next_check, horizon: i32::MAX }
+    pub fn new<C: Config>(block: u32, next_check: i32) -> Self {
+        Self { next_check, horizon: block as i32 - blocks_per_rise::<C>() }
     }
 
     #[inline]

@@ -7,7 +7,9 @@ use crate::config::Config;
 use crate::forward::{entry_at, mask, score_mod, to_scores, visit, with_dropout};
 use crate::mask::{Entry, KeyBlocks, Mask, Visit};
 use crate::schedule::queue::Job;
-use crate::score::ScoreMod;
+use crate::params::Forward;
+use crate::score::{Alibi, ScoreMod};
+use crate::work::SharedRows;
 use crate::softmax::{Moves, Output, Probabilities, Rescale, Scores, SecondLevel, Softmax, Speculation};
 use crate::tile::{Extent, InFlight, Product};
 use core::hint::cold_path;
@@ -42,9 +44,36 @@ struct Task<'a, C: Config> {
     blocks: KeyBlocks,
     mask: Mask<'a>,
     score_mod: ScoreMod,
+    alibi: Alibi,
+    /// The first of the blocks that need [`to_scores`] even if they are not checked, or -1.
+    first_modified: i32,
 }
 
 impl<'a, C: Config> Task<'a, C> {
+    /// Whether there are registers for `alibi` and `first_modified`.
+    const IS_ROOMY: bool = !ConsumerWarpgroup::<C>::IS_SHORT_OF_REGISTERS && !C::IS_CUSTOM && !C::VARIANT.gathers;
+
+    /// # Safety
+    /// As [`Mask::new`] and [`ScoreMod::alibi`].
+    #[inline]
+    unsafe fn new(params: &'a Forward, q: &'a Queries<C>, rows: SharedRows, blocks: KeyBlocks) -> Self {
+        let (mask, score_mod) = (mask::<C>(params, rows), score_mod::<C>(params, rows));
+        let alibi = if Self::IS_ROOMY { score_mod.alibi(rows) } else { Alibi::default() };
+        let first_modified = if score_mod.is_active() { i32::MAX } else { mask.left_edge::<C::Keys>() };
+        Self { q, blocks, mask, score_mod, alibi, first_modified }
+    }
+
+    #[inline]
+    fn alibi(&self) -> Option<Alibi> {
+        Self::IS_ROOMY.then_some(self.alibi)
+    }
+
+    /// Whether a block that is not checked needs [`to_scores`]. With a bias, the score mod is applied before that.
+    #[inline]
+    fn modifies(&self, block: u32) -> bool {
+        if Self::IS_ROOMY { block as i32 <= self.first_modified } else { !C::HAS_BIAS & self.score_mod.is_active() }
+    }
+
     #[inline]
     unsafe fn mask(&self) -> Mask<'a> {
         if ConsumerWarpgroup::<C>::IS_SHORT_OF_REGISTERS { self.mask.reloaded() } else { self.mask }
@@ -54,7 +83,9 @@ impl<'a, C: Config> Task<'a, C> {
     #[inline]
     unsafe fn next_required_check(&self, softmax: &Softmax<C>, mask: &Mask, block: u32) -> i32 {
         let next = self.blocks.after(block.max(1));
-        let partial = mask.next_partial::<C::Keys>(next);
+        // By a window's left edge a row has seen enough keys to speculate, if the edge is masked all the same.
+        let left_edge = if Self::IS_ROOMY { -1 } else { mask.left_edge::<C::Keys>() };
+        let partial = if mask.is_at_right_edge::<C::Keys>(next) { next as i32 } else { left_edge };
         let is_tentative = C::IS_FP8 && mask.follows_few_keys::<C::Keys>(next * C::Keys::N as u32, TENTATIVE_KEYS);
         // In 16 bits a flush is so rare that it need not be looked for in other blocks.
         let flush = if !C::IS_FP8 || softmax.can_fall() { SecondLevel::<C>::next_due(block) } else { -1 };
@@ -84,8 +115,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     #[inline]
     pub(super) unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> (Progress<C>, KeyBlocks) {
         let Job { tile, blocks } = self.jobs.seen_job();
-        let mask = mask::<C>(self.params, self.rows());
-        let task = &Task { q, blocks, mask, score_mod: score_mod::<C>(self.params, self.rows()) };
+        let task @ &Task { mask, .. } = &Task::new(self.params, q, self.rows(), blocks);
         let (mut softmax, block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
 
         self.k.release();
@@ -96,15 +126,12 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
         let visit = visit::<C>(&mask, entry);
         bias::prepare::<C>(self.params, mask.rows, turn);
         bias::add::<C>(self.params, mask.rows, &mut scores, visit, turn);
-        to_scores::<C>(&mut scores, visit, &mask, &task.score_mod, None);
+        to_scores::<C>(&mut scores, visit, &mask, &task.score_mod, task.alibi());
         softmax.start(&mut scores);
         let p = softmax.probabilities(scores);
         let has_few_keys = tile.sequence.keys <= visit.start + FEW_KEYS;
-        let speculation = Speculation::until(if has_few_keys {
-            block as i32
-        } else {
-            task.next_required_check(&softmax, &mask, block)
-        });
+        let next_check = if has_few_keys { block as i32 } else { task.next_required_check(&softmax, &mask, block) };
+        let speculation = Speculation::new::<C>(block, next_check);
 
         let p = self.accept(&mut softmax, p, visit);
         let mut output = Output::zero();
@@ -125,7 +152,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     unsafe fn attend_rest(&mut self, task: &Task<C>, progress: Progress<C>) -> Progress<C> {
         let Progress { mut softmax, mut p, mut output, mut speculation } = progress;
         let (blocks, mut block) = (task.blocks, task.blocks.first());
-        'tile: while !blocks.is_last(block) {
+        while !blocks.is_last(block) {
             let (last_p, visit) = loop {
                 // Otherwise LLVM keeps several counters, each with a bound of its own.
                 block = arch::opaque(blocks.after(block));
@@ -133,15 +160,13 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
                 (step, output) = self.start_step(task, &mut softmax, &speculation, (&p, output), block);
                 if !step.is_checked {
                     let tried = softmax.finish_probabilities(step.started);
-                    if !arch::vote_any(Speculation::fails(&tried)) {
-                        if C::IS_FP8 && SecondLevel::<C>::is_due(block) {
-                            break (tried, step.visit);
-                        }
+                    let fails = Speculation::fails(&tried);
+                    if !arch::vote_any(fails | blocks.is_last(block) | C::IS_FP8 & SecondLevel::<C>::is_due(block)) {
                         p = self.accept(&mut softmax, tried, step.visit);
-                        if blocks.is_last(block) {
-                            break 'tile;
-                        }
                         continue;
+                    }
+                    if !arch::vote_any(fails) {
+                        break (tried, step.visit);
                     }
                     cold_path();
                     step.rescale = softmax.update_max(&mut step.scores, task.mask.exists, Moves::USUAL);
@@ -169,7 +194,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     #[inline(always)]
     unsafe fn start_step(
         &mut self,
-        task @ Task { q, blocks, mask, score_mod }: &Task<C>,
+        task @ Task { q, blocks, mask, score_mod, .. }: &Task<C>,
         softmax: &mut Softmax<C>,
         speculation: &Speculation,
         (p, output): (&P<C>, Output<C>),
@@ -181,7 +206,6 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
 
         let visit = visit::<C>(mask, entry);
         bias::prepare::<C>(params, mask.rows, turn);
-        let alibi = (!C::HAS_BIAS && !Self::IS_SHORT_OF_REGISTERS).then(|| score_mod.alibi(mask.rows, visit.start));
         let mut scores = scores.wait::<1>();
         self.k.release();
         if !C::VARIANT.holds_queries && !Self::RELEASES_Q_LATE {
@@ -194,11 +218,10 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
             #[inline(always)]
             || {
                 bias::add::<C>(params, mask.rows, &mut scores, visit, turn);
-                // With a bias, that has applied the score mod.
-                if is_checked | !C::HAS_BIAS & score_mod.is_active() {
+                if is_checked | task.modifies(block) {
                     cold_path();
                     let edges = task.mask();
-                    to_scores::<C>(&mut scores, visit, &edges, score_mod, alibi);
+                    to_scores::<C>(&mut scores, visit, &edges, score_mod, task.alibi());
                     if is_checked {
                         let may_fall = C::IS_FP8 && SecondLevel::<C>::is_due(block);
                         let is_tentative = match C::IS_FP8 && Softmax::<C>::SPECULATES {
