@@ -202,7 +202,10 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     ) -> (Step<C>, Output<C>) {
         let (params, (entry, turn)) = (self.params, self.look_up(*blocks, block));
         let k = self.k.wait();
-        let (scores, output) = self.group.ping_pong(|| (self.start_scores(q, k), self.start_values(output, p)));
+        let (scores, output) = self.group.ping_pong(
+            #[inline(always)]
+            || (self.start_scores(q, k), self.start_values(output, p)),
+        );
 
         let visit = visit::<C>(mask, entry);
         bias::prepare::<C>(params, mask.rows, turn);
