@@ -41,6 +41,7 @@ pub unsafe fn epilogue<C: Config>(
     let suspects = Suspects::new([0, 1].map(|row| exists[row] & !results[row].is_valid));
     // TMA would also write the rows that do not exist, and the fallback reads the others.
     let leaves = C::VARIANT.room.is_some() && may_leave & !arch::vote_any(!exists[1] | suspects.exist());
+    leave(&numbers, leaves);
     if !leaves {
         // Worked out again here, the addresses take no registers before.
         match Layout::<C>::scratch(rows.first) {
@@ -49,7 +50,6 @@ pub unsafe fn epilogue<C: Config>(
             None => rows.in_tensor(&params.out, params.value_dim).store(&numbers),
         }
     }
-    leave(&numbers, leaves);
     for row in 0..2 {
         store_lse(params, rows, rows.mine()[row], results[row].lse, exists[row]);
     }
