@@ -130,7 +130,7 @@ pub fn redone_rows(device: &Device, call: Attention) -> Result<usize> {
     // SAFETY: planning checked that the borrowed inputs are this device's. The output and the workspace are new, and
     // reading or dropping them is ordered after the device's stream.
     unsafe { device.engine().forward(&call, Workspace::new(counters.as_raw().address(), bytes), device.stream()) }?;
-    Ok(counters.to_vec::<f32>()?[1].to_bits() as usize)
+    Ok(counters.to_vec::<f32>()?[2].to_bits() as usize)
 }
 
 #[cfg(test)]

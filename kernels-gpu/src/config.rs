@@ -161,13 +161,17 @@ impl Variant {
                     Some(Room::Common) => self.warps == 8,
                 };
                 assert!(has_room, "the output does not fit its room");
-                assert!(self.room.is_none() || self.blocks == 1 && !self.splits, "these main loops store by themselves");
+                assert!(
+                    self.room.is_none() || self.blocks == 1 && !self.splits,
+                    "these main loops store by themselves"
+                );
                 let is_plain = !(is_fp8 || self.gathers || self.masking.is_custom());
                 assert!(is_plain || self.blocks == 1 && !self.splits, "only the plain kernel has these main loops");
+                let sums_late = matches!(self.row_sum, RowSum::Product | RowSum::Widened);
+                assert!(!self.splits || sums_late, "splits keep their row sums beside the output");
                 let is_simple = self.warps == 8 && !(speculates || self.holds_queries || self.has_ping_pong);
                 assert!(self.blocks == 1 || self.blocks == 2 && is_simple, "two CTAs leave 104 registers a thread");
-                let sums_early = matches!(self.row_sum, RowSum::Vector | RowSum::Rounded);
-                assert!(!self.drops || sums_early, "the row sum must be taken before dropout");
+                assert!(!self.drops || !sums_late, "the row sum must be taken before dropout");
                 assert!(!self.gathers || self.head_dim == self.value_dim, "the same code gathers keys and values");
                 assert!(!self.gathers || !self.masking.has_bias(), "the keys' descale would reach the bias");
                 assert!(!is_grouped, "the group maximum is for mma.sync");

@@ -121,7 +121,13 @@ impl ScoreMod {
 
     /// As [`Self::apply`], for a kernel that may have looked up [`Self::alibi`] once for its tile.
     #[inline(always)]
-    pub(crate) fn apply_with<W: Extent>(&self, dots: &mut Accumulator<W>, start: u32, tanh: Tanh, alibi: impl FnOnce() -> Alibi) {
+    pub(crate) fn apply_with<W: Extent>(
+        &self,
+        dots: &mut Accumulator<W>,
+        start: u32,
+        tanh: Tanh,
+        alibi: impl FnOnce() -> Alibi,
+    ) {
         if !self.is_active() {
             return;
         }

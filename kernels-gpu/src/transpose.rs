@@ -59,6 +59,7 @@ entry!(transpose_e4m3(Params) = kernel;
 /// The values and the offsets are readable, the slots writable, and both tensors aligned.
 #[inline]
 unsafe fn kernel(Params { schedule, v, transposed, slots, value_dim }: &Params, _: u64) {
+    arch::allow_next_grid();
     let Some(tile) = schedule.tile(arch::block_idx()) else { return };
     let (sequence, block_keys) = (&tile.sequence, schedule.tile_tokens);
     if sequence.keys == 0 {

@@ -263,7 +263,7 @@ fn tma() -> Case {
             let at = |i: usize| element([x + column + i as i32, y + row % 8, z + row / 8, u, v]);
             from_fn(|i| Bits(pair(at(2 * i), at(2 * i + 1))))
         };
-        COPIES.map(copy).into_iter().chain([[1, 0, 0, 0].map(Bits)]).collect()
+        COPIES.map(copy).into_iter().chain([[1, 1, 0, 1].map(Bits)]).collect()
     });
     let map = TensorMapSpec { address: 0, element_bytes: 2, rank: 5, dims, strides, box_dims: BOX };
     Case { map: Some(map), ..case }

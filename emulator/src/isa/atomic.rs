@@ -49,6 +49,11 @@ pub fn atomic_add_u64(address: u64, x: u64, active: bool) -> u64 {
     atomic_u64(address, active, |word| word.fetch_add(x, AcqRel))
 }
 
+/// `atom.global.add.u64`, which orders no more than [`atomic_add_u64`].
+pub fn atomic_add_u64_relaxed(address: u64, x: u64, active: bool) -> u64 {
+    atomic_add_u64(address, x, active)
+}
+
 /// `atom.global.cas.b64`: the old value where `active` holds, and 0 elsewhere.
 pub fn atomic_cas_u64(address: u64, expected: u64, new: u64, active: bool) -> u64 {
     atomic_u64(address, active, |word| word.compare_exchange(expected, new, AcqRel, Acquire).unwrap_or_else(|old| old))

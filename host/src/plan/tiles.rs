@@ -11,7 +11,7 @@ use crate::{DType, Error, Result};
 use ferroflash_kernels::params::{Forward, Mapped, Maps, Schedule};
 use ferroflash_kernels::variants::{Family, ForwardKernel};
 
-/// The counter of tiles, the counter of redone rows, and padding.
+/// The counter of tiles in 8 bytes, the counter of redone rows, and padding.
 const COUNTER_BYTES: u64 = 16;
 
 #[derive(Clone, Copy, Debug)]
@@ -96,12 +96,13 @@ impl Tiles {
         }
         let keys = self.forward.variant.keys;
         let mut params = Forward {
-            redone: if self.counts_redone { workspace + 4 } else { 0 },
+            redone: if self.counts_redone { workspace + 8 } else { 0 },
             box_keys: kernel::box_keys(problem, keys),
             splits: self.splits.map(|splits| splits.params(workspace + COUNTER_BYTES)).unwrap_or_default(),
             ..params(Schedule { counter: if self.is_dynamic { workspace } else { 0 }, ..self.schedule })
         };
-        if self.counter_bytes() > 0 {
+        // The counter of tiles starts by itself.
+        if self.splits.is_some() || self.counts_redone {
             queue.zero(workspace, self.counter_bytes() as usize / size_of::<u32>())?;
         }
         params.custom = Lists::launch(&self.lists, params.custom, workspace + self.counter_bytes(), queue)?;
@@ -128,7 +129,11 @@ impl Tiles {
         if self.forward.variant.room.is_some() {
             maps.out = queue.tensor_map(&maps::output(problem, &params))?;
         }
-        queue.launch(&self.forward.kernel, self.grid, &Mapped { maps, forward: params })
+        let params = &Mapped { maps, forward: params };
+        match self.transpose {
+            Some(_) => queue.launch_early(&self.forward.kernel, self.grid, params),
+            None => queue.launch(&self.forward.kernel, self.grid, params),
+        }
     }
 }
 

@@ -26,6 +26,17 @@ instructions! {
         old
     }
 
+    /// As [`atomic_add`], on 8 bytes.
+    ///
+    /// # Safety
+    /// As [`atomic_add`].
+    pub unsafe fn atomic_add_u64_relaxed(address: u64, x: u64, active: bool) -> u64 {
+        let mut old = 0;
+        asm!("{{ .reg .pred p; setp.ne.b32 p, {}, 0; @p atom.global.add.u64 {}, [{}], {}; }}",
+            in(reg32) active as u32, inout(reg64) old, in(reg64) address, in(reg64) x);
+        old
+    }
+
     /// Replaces 8 bytes by `new` if they are `expected`, where `active` holds. Returns what they held (0 elsewhere).
     ///
     /// # Safety

@@ -37,7 +37,7 @@ unsafe fn run(params: &Params, _: u64) {
 
         let (x, y) = (u64::from(a) | u64::from(b) << 32, u64::from(c) | u64::from(d) << 32);
         let (sum, swapped) = (out.address(2), out.address(2) + 8);
-        out.put(3, split(atomic_add_u64(sum, x, true), atomic_add_u64(sum, y, odd)));
+        out.put(3, split(atomic_add_u64(sum, x, true), atomic_add_u64_relaxed(sum, y, odd)));
         atomic_cas_u64(swapped, 0, x, true);
         // The first fails on the high word alone.
         out.put(4, split(atomic_cas_u64(swapped, x ^ 1 << 32, 0, true), atomic_cas_u64(swapped, x, y, odd)));

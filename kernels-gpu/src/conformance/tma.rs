@@ -53,11 +53,12 @@ unsafe fn run(params: &Params, map: u64) {
         }
 
         mbarrier_wait(local, 1);
+        let [earlier, first] = [1, 0].map(|parity| mbarrier_test(local, parity) as u32);
         sync_warp();
         sync_threads();
         mbarrier_arrive(local, thread % 2 == 1);
         mbarrier_wait(local, 0);
         sync_warp();
-        out.put(4, [ballot(elect_one()).count_ones(), 0, 0, 0]);
+        out.put(4, [ballot(elect_one()).count_ones(), earlier, first, mbarrier_test(local, 0) as u32]);
     }
 }

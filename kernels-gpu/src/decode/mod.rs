@@ -13,7 +13,7 @@ use crate::arch;
 use crate::forward::stage::Stage;
 use crate::kernel::Family;
 use crate::params::Forward;
-use crate::split::{Partition, Semaphore, Split, Splits};
+use crate::split::{Cutting, Partition, Semaphore, Split, Splits};
 use crate::tensor::Tensor;
 use crate::tile::{Element, Extent, Storage};
 use crate::work::{Query, WorkTile};
@@ -92,7 +92,8 @@ pub(crate) unsafe fn kernel<C: Config>(params: &Params, _address: u64) {
         schedule,
         mask,
         &params.partition,
-        [arch::block_idx(), C::Keys::N as u32, MOST_SPLITS, FEW_BLOCKS, 0],
+        arch::block_idx(),
+        Cutting { block_keys: C::Keys::N as u32, most_splits: MOST_SPLITS, few_blocks: FEW_BLOCKS, slack: 0 },
     );
     while let Some(split) = splits.next() {
         work_on::<C>(params, &split);

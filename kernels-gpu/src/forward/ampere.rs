@@ -68,7 +68,8 @@ pub unsafe fn kernel<C: Config>(params: &Forward, _address: u64) {
 
     let mut suspects = Suspects::NONE;
     for i in 0..count {
-        suspects = suspects.with_fragment(i, epilogue(params, rows(i as u32), &softmax[i], &output[i], false, |_, _| ()));
+        suspects =
+            suspects.with_fragment(i, epilogue(params, rows(i as u32), &softmax[i], &output[i], false, |_, _| ()));
     }
     let mut fragment = 0;
     while any(suspects.exist()) {

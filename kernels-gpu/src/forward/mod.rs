@@ -108,7 +108,13 @@ unsafe fn to_logits<C: Config>(
 /// # Safety
 /// The warp is converged, the mask's tile is still in shared memory, and the slopes are readable.
 #[inline]
-unsafe fn to_scores<C: Config>(dots: &mut Scores<C>, visit: Visit, mask: &Mask, score_mod: &ScoreMod, alibi: Option<Alibi>) {
+unsafe fn to_scores<C: Config>(
+    dots: &mut Scores<C>,
+    visit: Visit,
+    mask: &Mask,
+    score_mod: &ScoreMod,
+    alibi: Option<Alibi>,
+) {
     if C::HAS_BIAS {
         mask.apply(dots, visit, Softmax::<C>::MASKED);
     } else if mask.is_partial::<C::Keys>(visit) | score_mod.is_active() {

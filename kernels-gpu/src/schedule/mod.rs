@@ -6,6 +6,7 @@ mod varlen;
 pub use varlen::Offsets;
 
 use crate::arch;
+use crate::counter::Counter;
 use crate::divisor::divide;
 use crate::tile::{any, lane, uniform};
 use crate::work::{Cache, Sequence, WorkTile};
@@ -19,7 +20,8 @@ use crate::work::{Cache, Sequence, WorkTile};
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
-    /// The address of the dynamic tile scheduler's zeroed counter, or 0 for the static one.
+    /// The address of the dynamic tile scheduler's counter, or 0 for the static one. The backward pass gives it a zeroed
+    /// word, and the forward pass 8 bytes that may hold anything.
     pub counter: u64,
     pub offsets: Offsets,
     pub cache: Cache,
@@ -194,19 +196,26 @@ pub(crate) struct TileScheduler {
     static_rounds: u32,
     /// If not 0: so many adjacent CTAs share a tile, and take no other.
     sharers: u32,
+    is_zeroed: bool,
 }
 
 impl TileScheduler {
     #[inline]
     pub fn new() -> Self {
-        Self { round: 0, static_rounds: 1, sharers: 0 }
+        Self { round: 0, static_rounds: 1, sharers: 0, is_zeroed: true }
+    }
+
+    /// One whose counter is a [`Counter`]. The grid has at most one CTA for each tile.
+    #[inline]
+    pub fn without_memset() -> Self {
+        Self { is_zeroed: false, ..Self::new() }
     }
 
     /// One that takes even the first tile from the counter. A tile may then wait for any earlier one, since a CTA
     /// that has started has that.
     #[inline]
     pub fn in_order() -> Self {
-        Self { round: 0, static_rounds: 0, sharers: 0 }
+        Self { static_rounds: 0, ..Self::new() }
     }
 
     /// One that gives the same single tile to so many adjacent CTAs.
@@ -226,7 +235,7 @@ impl TileScheduler {
             let number = if self.sharers != 0 {
                 if self.round == 0 { divide(cta, self.sharers).0 } else { u32::MAX }
             } else if self.round >= self.static_rounds && schedule.counter != 0 {
-                self.static_rounds * ctas + uniform(arch::atomic_add(schedule.counter, 1, lane() == 0))
+                self.static_rounds * ctas + uniform(self.count(schedule))
             } else {
                 number_in_round(self.round, [cta, ctas])
             };
@@ -238,6 +247,18 @@ impl TileScheduler {
                 return Some(tile);
             }
         }
+    }
+
+    /// The next count, in the first lane.
+    #[inline]
+    unsafe fn count(&self, schedule: &Schedule) -> u32 {
+        if self.is_zeroed {
+            return arch::atomic_add(schedule.counter, 1, lane() == 0);
+        }
+        // Each CTA's first tile takes no count, and its last count finds no tile.
+        let counter = Counter { address: schedule.counter, total: schedule.tiles() };
+        counter.open((self.round == self.static_rounds) & (lane() == 0));
+        counter.take(lane() == 0)
     }
 }
 

@@ -105,20 +105,10 @@ impl Receiver {
     /// The current job.
     ///
     /// # Safety
-    /// See the type. There is a current job.
-    #[inline]
-    pub unsafe fn job(&self) -> Job {
-        self.0.wait();
-        self.seen_job()
-    }
-
-    /// As [`Self::job`], without waiting for it again.
-    ///
-    /// # Safety
     /// See the type. [`Self::has_job`] has seen the current job.
     #[inline]
-    pub unsafe fn seen_job(&self) -> Job {
-        self.seen_job_ahead(0)
+    pub unsafe fn job(&self) -> Job {
+        self.job_ahead(0)
     }
 
     /// The job `ahead` places after the current one.
@@ -126,7 +116,7 @@ impl Receiver {
     /// # Safety
     /// See the type. [`Self::has_job`] has seen it.
     #[inline]
-    pub unsafe fn seen_job_ahead(&self, ahead: u32) -> Job {
+    pub unsafe fn job_ahead(&self, ahead: u32) -> Job {
         let (tile, words) = WorkTile::load(self.0.stage_ahead(ahead));
         Job { tile, blocks: KeyBlocks::from_words(words.map(|word| uniform(word))) }
     }

@@ -184,25 +184,22 @@ impl<C: Config> Softmax<C> {
         p.operand
     }
 
-    /// This lane's row maxes and its shares of the row sums, for merging splits.
+    /// This lane's row maxes. A group's rows share one register.
     #[inline]
-    pub fn state(&self) -> [f32; 4] {
-        let ([a, b], [c, d]) = (self.maxes(), self.sums());
-        [a, b, c, d]
+    pub fn maxes(&self) -> [f32; 2] {
+        [self.max[0], self.max[!max::is_grouped::<C>() as usize]]
     }
 
-    /// Raises the row maxes to those of a split's [`Self::state`]. Nothing has been summed yet.
+    /// Raises the row maxes to those of a split. Nothing has been summed yet.
     #[inline]
-    pub fn include_max(&mut self, state: [f32; 4]) {
-        self.max = [0, 1].map(|row| arch::max(self.max[row], state[row]));
+    pub fn include(&mut self, maxes: [f32; 2]) {
+        self.max = [0, 1].map(|row| arch::max(self.max[row], maxes[row]));
     }
 
-    /// Adds the row sums of a split whose max is included, and returns the factors on its output.
+    /// What turns sums under `old` row maxes into sums under the present ones.
     #[inline]
-    pub fn include_sums(&mut self, state: [f32; 4]) -> [f32; 2] {
-        let factors = self.factors([state[0], state[1]], self.maxes());
-        self.add_to_sums([0, 1].map(|row| state[2 + row] * factors[row]));
-        factors
+    pub fn factors_from(&self, old: [f32; 2]) -> [f32; 2] {
+        self.factors(old, self.maxes())
     }
 
     /// Ends the softmax. A row is not valid if its P is finite and its output is not. `keys` looks up what the window
@@ -299,11 +296,5 @@ impl<C: Config> Softmax<C> {
     #[inline]
     fn offsets(&self, max: [f32; 2]) -> [Offset; 2] {
         max.map(|max| Offset::of::<C>(max, self.scale))
-    }
-
-    /// A group's rows share one register.
-    #[inline]
-    fn maxes(&self) -> [f32; 2] {
-        [self.max[0], self.max[!max::is_grouped::<C>() as usize]]
     }
 }

@@ -67,21 +67,15 @@ impl<C: Config> SecondLevel<C> {
     /// The warp is converged, `rows` are where it keeps the second sum, and it `has_flushed` this tile before or not.
     #[inline]
     pub unsafe fn flush(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, rows: GlobalRows, has_flushed: bool) {
+        let factors = if has_flushed { self.factors(softmax) } else { [0.0; 2] };
+        self.store_maxes(softmax);
         if C::IS_FP8 {
-            let factors = if has_flushed { self.factors(softmax) } else { [0.0; 2] };
             self.flush_to_shared(&mut output.values, factors, has_flushed);
         } else {
             if has_flushed {
-                rows.add_to(&mut output.values, self.factors(softmax));
-            }
-            // Gathering leaves no register to keep their address in.
-            if C::VARIANT.gathers {
-                self.store_maxes(softmax);
+                rows.add_to(&mut output.values, factors);
             }
             rows.take_from(&mut output.values);
-        }
-        if !C::VARIANT.gathers {
-            self.store_maxes(softmax);
         }
         if Self::TAKES_SUMS {
             // Two of a row's four lanes keep its sum.
@@ -158,7 +152,7 @@ impl<C: Config> SecondLevel<C> {
     /// What follows the row maxes' moves since the last flush.
     #[inline]
     unsafe fn factors(&self, softmax: &Softmax<C>) -> [f32; 2] {
-        softmax.factors(arch::load_shared_x2(self.maxes()).map(f32::from_bits), softmax.maxes())
+        softmax.factors_from(arch::load_shared_x2(self.maxes()).map(f32::from_bits))
     }
 
     /// The two entries that one of a pair's four words stands for.

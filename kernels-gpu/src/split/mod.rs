@@ -4,5 +4,5 @@ mod ranges;
 mod semaphore;
 
 pub use ranges::Partition;
-pub(crate) use ranges::{Split, Splits};
+pub(crate) use ranges::{Cutting, Split, Splits};
 pub(crate) use semaphore::Semaphore;

@@ -107,10 +107,19 @@ impl Workload<'_> {
     }
 }
 
+/// How a kernel likes its ranges.
+pub struct Cutting {
+    pub block_keys: u32,
+    /// No tile gets many more splits than this.
+    pub most_splits: u32,
+    /// Tiles of so many blocks fit in a range.
+    pub few_blocks: u32,
+    /// Where the tiles are alike, a range may have so many more blocks, so that it ends where they do.
+    pub slack: u32,
+}
+
 impl<'a> Splits<'a> {
-    /// Measures the workload, and finds a `cta`'s range in it. No tile gets many more than `most_splits`, and tiles of
-    /// `few_blocks` fit in a range. Where the tiles are alike, a range may have `slack` more blocks so that it ends
-    /// where they do.
+    /// Measures the workload, and finds a `cta`'s range in it.
     ///
     /// # Safety
     /// The warp is converged, the schedule's lists are readable, its tiles hold a power of two of tokens, and no
@@ -120,7 +129,8 @@ impl<'a> Splits<'a> {
         schedule: &'a Schedule,
         (window, lists): (&'a Window, Option<&'a BlockLists>),
         partition: &'a Partition,
-        [cta, block_keys, most_splits, few_blocks, slack]: [u32; 5],
+        cta: u32,
+        Cutting { block_keys, most_splits, few_blocks, slack }: Cutting,
     ) -> Self {
         let range = partition.pairs.divide(cta);
         let pair = cta - range * partition.pairs.value;

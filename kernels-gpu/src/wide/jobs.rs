@@ -6,7 +6,7 @@ use crate::decode::first_partial;
 use crate::mask::KeyBlocks;
 use crate::params::Forward;
 use crate::schedule::{Schedule, number_in_round};
-use crate::split::{Split, Splits};
+use crate::split::{Cutting, Split, Splits};
 use crate::tile::{Extent, lane, uniform};
 use crate::work::{Query, WorkTile};
 
@@ -57,7 +57,8 @@ pub unsafe fn splits(params: &Params, cta: u32, keys: u32, has_lists: bool) -> S
         schedule,
         (window, has_lists.then_some(&custom.lists)),
         &params.decode.partition,
-        [cta, keys, MOST_SPLITS, 0, SLACK],
+        cta,
+        Cutting { block_keys: keys, most_splits: MOST_SPLITS, few_blocks: 0, slack: SLACK },
     )
 }
 

@@ -117,7 +117,7 @@ fn for_each_transposed<C: Config>(params: &Forward, tile: &WorkTile, block: u32,
 
 /// Loads the queries, and stores the output that the consumers [leave](Staging) to it.
 #[inline]
-pub unsafe fn queries_and_output<C: Config>(params: &Forward, address: u64, layout: &Layout<C>) {
+pub unsafe fn queries_and_output<C: Config>(address: u64, layout: &Layout<C>) {
     let (mut jobs, mut staging) = (Receiver::new(layout.jobs()), Staging::<C>::new());
     let mut pipelines = [0, 1, 2].map(|group| Producer::new(layout.queries(group)));
     // A tile's queries come before the last tile's output.
@@ -125,10 +125,10 @@ pub unsafe fn queries_and_output<C: Config>(params: &Forward, address: u64, layo
     loop {
         let more = jobs.has_job(ahead);
         if more {
-            queries::<C>(address, &jobs.seen_job_ahead(ahead).tile, &mut pipelines);
+            queries::<C>(address, &jobs.job_ahead(ahead).tile, &mut pipelines);
         }
         if ahead == 1 {
-            if Staging::<C>::takes(jobs.seen_job().blocks) {
+            if Staging::<C>::takes(jobs.job().blocks) {
                 staging.store(jobs.tile_address(), address);
             }
             jobs.advance();

@@ -1,7 +1,8 @@
 //! The forward kernel for Hopper: a persistent, warp-specialised CTA on TMA and wgmma.
 //!
-//! The first warpgroup loads, with one warp each for K, V and Q, and one for the tile scheduler. Each other warpgroup
-//! is a consumer of 64 queries. A variant that gathers has one more after those, which loads K and V in its place.
+//! The first warpgroup loads, with one warp for K, one for V, one for Q and the output, and one for the tile scheduler.
+//! Each other warpgroup is a consumer of 64 queries. A variant that gathers has one more after those, which loads K and
+//! V in its place.
 //! In one that [`splits`], a CTA ends after its share of one tile.
 
 mod bias;
@@ -46,6 +47,10 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
     let warp = warp();
     layout.init();
     arch::sync_threads();
+    // The launch overlaps the end of the one that transposes the values.
+    if C::IS_FP8 {
+        arch::wait_for_previous_grid();
+    }
 
     // A multiprocessor has 512 registers for each thread of a warpgroup.
     if warp < 4 {
@@ -58,7 +63,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
             0 => load::keys(params, address, &layout),
             1 if C::IS_FP8 => load::transposed_values(params, address, &layout),
             1 => load::values(params, address, &layout),
-            2 => load::queries_and_output(params, address, &layout),
+            2 => load::queries_and_output(address, &layout),
             _ => schedule::<C>(params, address, &layout),
         }
     } else if C::VARIANT.gathers && warp >= 4 + C::VARIANT.warps {
@@ -73,7 +78,7 @@ pub unsafe fn kernel<C: Config>(params: &Forward, address: u64) {
         }
         let group = Warpgroup::join(warp / 4 - 1, C::VARIANT.groups(), C::VARIANT.has_ping_pong);
         let first_row = (warp - 4) * 16;
-        let consumer = consumer::ConsumerWarpgroup::new(params, address, &layout, group, first_row);
+        let consumer = consumer::ConsumerWarpgroup::new(params, &layout, group, first_row);
         // Only a constant keeps the other loops from being compiled, and their shared steps from being called.
         if const { C::VARIANT.splits } {
             consumer.run_split();
@@ -99,7 +104,7 @@ unsafe fn schedule<C: Config>(params: &Forward, address: u64, layout: &Layout<C>
     }
     // The first tile is wanted at once, and would only queue behind its own prefetch.
     let mut is_first = true;
-    queue::run_scheduler(TileScheduler::new(), (&params.schedule, C::IS_CUSTOM), layout.jobs(), |tile| {
+    queue::run_scheduler(TileScheduler::without_memset(), (&params.schedule, C::IS_CUSTOM), layout.jobs(), |tile| {
         // Tiles that are as tall as a block is wide would visit as many blocks either way.
         let moves = C::VARIANT.groups() == 3;
         let tile = if moves { params.window.ragged_first(tile, params.schedule.tile_tokens) } else { tile };

@@ -32,9 +32,9 @@ pub struct TileSplits {
 impl TileSplits {
     pub const COUNTER_BYTES: u64 = 8;
 
-    /// A line for each fragment of the output, one for its row sums, and one for the softmax's state.
+    /// A line for each fragment of the output, and one for its row maxes and row sums.
     pub const fn room_bytes(variant: &Variant) -> u64 {
-        (variant.value_dim as u64 / 8 + 2) * LINE_BYTES
+        (variant.value_dim as u64 / 8 + 1) * LINE_BYTES
     }
 
     /// The splits of a tile that visits these `blocks`.
@@ -83,8 +83,8 @@ pub struct Rooms<C> {
 }
 
 impl<C: Config> Rooms<C> {
-    const SUMS: usize = C::ValueDim::N / 8;
-    const STATE: usize = Self::SUMS + 1;
+    /// The line of the row maxes and row sums.
+    const STATS: usize = C::ValueDim::N / 8;
 
     /// The warp's own room as rows of bf16, for the second level.
     #[inline]
@@ -99,9 +99,9 @@ impl<C: Config> Rooms<C> {
         arch::sync_warp();
         let store =
             |line, numbers: [f32; 4]| arch::store_global_x4(self.at(self.own, line), numbers.map(f32::to_bits), true);
-        (0..Self::SUMS).for_each(|line| store(line, output.values.fragments()[line]));
-        store(Self::SUMS, output.sums.fragments()[0]);
-        store(Self::STATE, softmax.state());
+        (0..Self::STATS).for_each(|line| store(line, output.values.fragments()[line]));
+        let [upper, lower] = softmax.maxes();
+        store(Self::STATS, [upper, lower, output.sum(0), output.sum(1)]);
     }
 
     /// Publishes what the warp has stored, and tells whether all `count` splits have done so.
@@ -113,21 +113,23 @@ impl<C: Config> Rooms<C> {
         uniform(earlier as u32) + 1 == count
     }
 
-    /// A split's [`Softmax::state`], once this warp [is the last](Self::is_last).
+    /// A split's row maxes, once this warp [is the last](Self::is_last).
     #[inline]
-    pub unsafe fn state(&self, split: u32) -> [f32; 4] {
-        self.load(split, Self::STATE)
+    pub unsafe fn maxes(&self, split: u32) -> [f32; 2] {
+        let [upper, lower, ..] = self.load(split, Self::STATS);
+        [upper, lower]
     }
 
-    /// Adds a split's output, times a factor for each row.
+    /// Adds a split's output and row sums, under the row maxes of `softmax`.
     #[inline]
-    pub unsafe fn add_to(&self, output: &mut Output<C>, factors: [f32; 2], split: u32) {
-        let add = |sums: &mut [f32; 4], line| {
-            let loaded = self.load(split, line);
-            *sums = core::array::from_fn(|i| arch::fma(loaded[i], factors[i / 2], sums[i]));
-        };
-        (0..Self::SUMS).for_each(|line| add(&mut output.values.fragments_mut()[line], line));
-        add(&mut output.sums.fragments_mut()[0], Self::SUMS);
+    pub unsafe fn add_to(&self, output: &mut Output<C>, softmax: &Softmax<C>, split: u32) {
+        let [upper, lower, sums @ ..] = self.load(split, Self::STATS);
+        let factors = softmax.factors_from([upper, lower]);
+        output.sums.update(|sum, row, _| arch::fma(sums[row], factors[row], sum));
+        for line in 0..Self::STATS {
+            let (loaded, values) = (self.load(split, line), &mut output.values.fragments_mut()[line]);
+            *values = core::array::from_fn(|i| arch::fma(loaded[i], factors[i / 2], values[i]));
+        }
     }
 
     #[inline]

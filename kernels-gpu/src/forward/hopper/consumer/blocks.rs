@@ -6,12 +6,12 @@ use crate::arch;
 use crate::config::Config;
 use crate::forward::{entry_at, mask, score_mod, to_scores, visit, with_dropout};
 use crate::mask::{Entry, KeyBlocks, Mask, Visit};
-use crate::schedule::queue::Job;
 use crate::params::Forward;
+use crate::schedule::queue::Job;
 use crate::score::{Alibi, ScoreMod};
-use crate::work::SharedRows;
 use crate::softmax::{Moves, Output, Probabilities, Rescale, Scores, SecondLevel, Softmax, Speculation};
 use crate::tile::{Extent, InFlight, Product};
+use crate::work::SharedRows;
 use core::hint::cold_path;
 
 /// A row max from a sequence's last few keys says little about the others, so the block after them is checked too.
@@ -114,7 +114,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     /// returns its blocks.
     #[inline]
     pub(super) unsafe fn attend(&mut self, q: &Queries<C>, mut scores: Scores<C>) -> (Progress<C>, KeyBlocks) {
-        let Job { tile, blocks } = self.jobs.seen_job();
+        let Job { tile, blocks } = self.jobs.job();
         let task @ &Task { mask, .. } = &Task::new(self.params, q, self.rows(), blocks);
         let (mut softmax, block) = (Softmax::<C>::new(&task.score_mod), blocks.first());
 
@@ -141,7 +141,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
         if Self::RELEASES_Q_LATE {
             self.q.release();
         }
-        (progress, if Self::IS_SHORT_OF_REGISTERS { self.jobs.seen_job().blocks } else { blocks })
+        (progress, if Self::IS_SHORT_OF_REGISTERS { self.jobs.job().blocks } else { blocks })
     }
 
     /// The main loop, over the blocks after a tile's first.

@@ -35,8 +35,6 @@ struct Queries<C: Config> {
 /// kernel's contract.
 pub struct ConsumerWarpgroup<'a, C> {
     params: &'a Forward,
-    /// Where the tensor maps are.
-    address: u64,
     group: Warpgroup,
     /// The warp's first row in a tile.
     first_row: u32,
@@ -52,9 +50,9 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     const IS_SHORT_OF_REGISTERS: bool = Softmax::<C>::SPECULATES && C::VARIANT.early_fragments == 0;
 
     #[inline]
-    pub fn new(params: &'a Forward, address: u64, layout: &Layout<C>, group: Warpgroup, first_row: u32) -> Self {
+    pub fn new(params: &'a Forward, layout: &Layout<C>, group: Warpgroup, first_row: u32) -> Self {
         let [q, k, v] = [layout.queries(group.index), layout.keys(), layout.values()].map(Consumer::new);
-        Self { params, address, group, first_row, jobs: Receiver::new(layout.jobs()), q, k, v, staging: Staging::new() }
+        Self { params, group, first_row, jobs: Receiver::new(layout.jobs()), q, k, v, staging: Staging::new() }
     }
 
     /// Works through the CTA's tiles.
@@ -129,7 +127,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
     #[inline]
     unsafe fn flush_if_due(&self, output: &mut Output<C>, softmax: &mut Softmax<C>, block: u32) {
         if SecondLevel::<C>::is_due(block) {
-            let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.seen_job().blocks, block + 1);
+            let has_flushed = SecondLevel::<C>::has_flushed(self.jobs.job().blocks, block + 1);
             if matches!(C::VARIANT.room, Some(Room::SecondLevel)) {
                 self.staging.wait_for_room(self.first_row);
             }

@@ -37,8 +37,8 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
                 return;
             }
             (softmax, output) = (Softmax::new(&params.score_mod), Output::zero());
-            (0..count).for_each(|split| softmax.include_max(rooms.state(split)));
-            (0..count).for_each(|split| rooms.add_to(&mut output, softmax.include_sums(rooms.state(split)), split));
+            (0..count).for_each(|split| softmax.include(rooms.maxes(split)));
+            (0..count).for_each(|split| rooms.add_to(&mut output, &softmax, split));
         }
         let suspects = epilogue(params, self.rows(), &softmax, &output, false, |_, _| ());
         fallback::<C>(params, self.rows(), suspects);

@@ -32,7 +32,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
 
     #[inline]
     unsafe fn attend_stepwise(&mut self) -> Suspects {
-        let (params, blocks) = (self.params, self.jobs.seen_job().blocks);
+        let (params, blocks) = (self.params, self.jobs.job().blocks);
         let (q, mask) = (self.queries(self.q.wait()), mask::<C>(params, self.rows()));
         let (mut softmax, mut output) = (Softmax::<C>::new(&params.score_mod), Output::<C>::zero());
         let mut block = blocks.first();
@@ -73,7 +73,7 @@ impl<C: Config> ConsumerWarpgroup<'_, C> {
     unsafe fn pass_over(&mut self) -> Suspects {
         self.q.wait();
         self.q.release_by_lane();
-        for _ in self.jobs.seen_job().blocks.iter() {
+        for _ in self.jobs.job().blocks.iter() {
             for stages in [&mut self.k, &mut self.v] {
                 stages.wait();
                 stages.release_by_lane();
