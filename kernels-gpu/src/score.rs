@@ -131,7 +131,8 @@ impl ScoreMod {
         if !self.is_active() {
             return;
         }
-        if self.factor != 1.0 {
+        // As an opaque integer, the factor leaves no comparison for a main loop to carry.
+        if arch::opaque(self.factor.to_bits()) != 1f32.to_bits() {
             dots.scale_rows([self.factor; 2]);
         }
         let needs_precision = match tanh {

@@ -171,6 +171,12 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
         Ok(Forward::from_inputs(inputs, out?).lse(case.lse.then_some(lse)).options(self.options))
     }
 
+    pub fn fill_workspace(&mut self, pattern: u64) -> Result<()> {
+        let halves = [pattern as u32, (pattern >> 32) as u32].map(f32::from_bits);
+        let words = self.workspace.view.span_bytes() as usize / size_of::<f32>();
+        self.workspace.store(&halves.into_iter().cycle().take(words).collect::<Vec<_>>()).map(drop)
+    }
+
     pub fn workspace(&self) -> Workspace {
         Workspace::new(self.workspace.view.address(), self.workspace.view.span_bytes() as usize)
     }
@@ -194,7 +200,7 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
     /// The rows that the last run left to the fallback, if the case's overrides count them.
     pub fn redone_rows(&self) -> Result<usize> {
         ensure!(self.case.overrides.counts_redone, "the case does not count them");
-        Ok(self.workspace.load()?[1].to_bits() as usize)
+        Ok(self.workspace.load()?[2].to_bits() as usize)
     }
 
     /// What Q, K and V hold.

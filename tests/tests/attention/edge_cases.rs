@@ -152,13 +152,19 @@ pub fn grid_limits() -> Vec<Case> {
     vec![Case { batch: count, ..case }, Case { heads: count, kv_heads: count, ..case }, Case { heads: count, ..case }]
 }
 
-/// The second run also starts from the workspace that the first one left.
+/// The second run starts from the workspace that the first one left. The others find zeros there, a small count, and
+/// numbers just outside those that a counter of tiles holds while it is in use.
 fn repeats_bit_for_bit(device: &Device, config: Config) -> Result<()> {
     let case = crowded(device);
     let mut call = Call::<bf16>::new(device, config, &case)?;
     let first = call.run()?;
     call.reseed(case.seed)?;
     ensure!(call.run()? == first, "two runs differ: {case:?}");
+    for pattern in [0, 5, 0x7fa5_c3e1_ff9d_4aff, 0x7fa5_c3e1_ff9e_4b00] {
+        call.reseed(case.seed)?;
+        call.fill_workspace(pattern)?;
+        ensure!(call.run()? == first, "a workspace of {pattern:#x} changes the result: {case:?}");
+    }
     Ok(())
 }
 

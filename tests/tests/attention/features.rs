@@ -38,6 +38,8 @@ fn windows() -> Vec<Case> {
     // The row max must not follow a key that lies outside the window.
     let values = Values::Dominant { position: 190, margin: 300.0 };
     cases.push(Case { window: (Some(400), Some(0)), values, ..narrow(20, 600) });
+    // It must follow one that some rows see at their left edge, where the kernels speculate.
+    cases.push(Case { window: (Some(400), Some(0)), values, ..narrow(140, 640) });
     cases
 }
 
@@ -62,7 +64,9 @@ fn alibi() -> Vec<Case> {
     let case = |alibi, (q, k)| Case { alibi: Some(alibi), batch: 2, heads: 2, ..narrow(q, k) };
     let mut cases =
         [both_masks(case(PerHead::Shared, (20, 400))), both_masks(case(PerHead::PerSequence, (140, 30)))].concat();
-    cases.extend([0.0, -0.2].map(|scale| Case { scale: Some(scale), ..case(PerHead::Shared, (9, 140)) }));
+    // The kernels divide the slopes by a scale from 1e-6 to 1e6.
+    let scales = [0.0, -0.2, 1e-30, 9e-7, 2e-6, 9e5, 2e6];
+    cases.extend(scales.map(|scale| Case { scale: Some(scale), ..case(PerHead::Shared, (9, 140)) }));
     // The nearest keys are far from the last, where the kernels start.
     cases.push(Case { alibi: Some(PerHead::Shared), ..narrow(400, 400) });
     cases

@@ -82,8 +82,10 @@ fn outputs_by_tma(device: &Device) -> Vec<Case> {
         grouped(7, 9),
         grouped(8, 5),
         grouped(80, 1),
+        // Tiles of one block, which pass the loading warp by, between tiles of several.
+        Case { heads: 3 * device.limits().multiprocessors as usize, causal: true, ..Case::new(260, 140) },
     ];
-    on_kernels(&cases, &["bf16_d128_tensor", "e4m3_d256_tensor"])
+    on_kernels(&cases, &["bf16_d128_tensor", "bf16_d256", "e4m3_d256_tensor"])
 }
 
 /// At its full width, over more blocks of keys than it has stages.
