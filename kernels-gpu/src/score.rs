@@ -21,6 +21,7 @@ pub(crate) enum Tanh {
 
 /// A logit is `scale` times a *score*. `scale` is positive, so the largest score has the largest logit. In the usual
 /// case a score is the dot product itself: scaling then fuses with the softmax's subtraction, and nothing here runs.
+/// It fuses under ALiBi too.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ScoreMod {
@@ -90,7 +91,7 @@ impl ScoreMod {
 
     /// The same, with the logits themselves as its scores.
     #[inline]
-    pub(crate) fn unfused(&self) -> Self {
+    pub fn unfused(&self) -> Self {
         Self { scale: 1.0, scale_log2: LOG2_E, factor: self.factor * self.scale, is_active: 1, ..*self }
     }
 

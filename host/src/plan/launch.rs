@@ -62,8 +62,13 @@ pub(super) fn params(problem: &Problem, schedule: Schedule) -> Forward {
 }
 
 pub(super) fn score_mod(problem: &Problem) -> ScoreMod {
-    let scale = if problem.masks.bias.is_none() || bias::has_score_mod(problem) { problem.scale } else { 1.0 };
-    ScoreMod::new(scale, problem.softcap, problem.alibi, problem.alibi_batch_stride, problem.sinks)
+    let with = |scale| ScoreMod::new(scale, problem.softcap, problem.alibi, problem.alibi_batch_stride, problem.sinks);
+    match problem.masks.bias {
+        None => with(problem.scale),
+        // A bias is added to logits.
+        Some(_) if bias::has_score_mod(problem) => with(problem.scale).unfused(),
+        Some(_) => with(1.0),
+    }
 }
 
 pub(super) fn window(problem: &Problem) -> Window {

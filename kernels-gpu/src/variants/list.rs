@@ -221,13 +221,13 @@ forward_kernels! {
     sm90_bf16_d64_gather_masked: hopper, Bf16, Auto, gathering(masked(speculative(HOPPER_64, Widened, 2)));
     sm90_bf16_d128_gather: hopper, Bf16, Auto, gathering(speculative(HOPPER_128, Widened, 2));
     sm90_bf16_d128_gather_masked: hopper, Bf16, Auto, gathering(masked(speculative(HOPPER_128, Widened, 2)));
-    sm90_bf16_d256_gather: hopper, Bf16, Auto, gathering(speculative(Variant { keys: 48, stages: 3, ..HOPPER_256 }, Rounded, 0));
+    sm90_bf16_d256_gather: hopper, Bf16, Auto, gathering(speculative(Variant { keys: 48, stages: 3, room: None, ..HOPPER_256 }, Rounded, 0));
     sm90_bf16_d256_gather_masked: hopper, Bf16, Auto, gathering(masked(speculative(Variant { keys: 32, stages: 4, ..HOPPER_256 }, Rounded, 0)));
     sm90_f16_d64_gather: hopper, F16, Auto, gathering(speculative(HOPPER_64, Widened, 2));
     sm90_f16_d64_gather_masked: hopper, F16, Auto, gathering(masked(speculative(HOPPER_64, Widened, 2)));
     sm90_f16_d128_gather: hopper, F16, Auto, gathering(speculative(HOPPER_128, Widened, 2));
     sm90_f16_d128_gather_masked: hopper, F16, Auto, gathering(masked(speculative(HOPPER_128, Widened, 2)));
-    sm90_f16_d256_gather: hopper, F16, Auto, gathering(speculative(Variant { keys: 48, stages: 3, ..HOPPER_256 }, Rounded, 0));
+    sm90_f16_d256_gather: hopper, F16, Auto, gathering(speculative(Variant { keys: 48, stages: 3, room: None, ..HOPPER_256 }, Rounded, 0));
     sm90_f16_d256_gather_masked: hopper, F16, Auto, gathering(masked(speculative(Variant { keys: 32, stages: 4, ..HOPPER_256 }, Rounded, 0)));
 
     sm90_bf16_d64_masked: hopper, Bf16, Tensor, masked(speculative(HOPPER_64, Widened, 2));

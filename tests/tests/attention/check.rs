@@ -174,7 +174,10 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
     pub fn fill_workspace(&mut self, pattern: u64) -> Result<()> {
         let halves = [pattern as u32, (pattern >> 32) as u32].map(f32::from_bits);
         let words = self.workspace.view.span_bytes() as usize / size_of::<f32>();
-        self.workspace.store(&halves.into_iter().cycle().take(words).collect::<Vec<_>>()).map(drop)
+        if words > 0 {
+            self.workspace.store(&halves.into_iter().cycle().take(words).collect::<Vec<_>>())?;
+        }
+        Ok(())
     }
 
     pub fn workspace(&self) -> Workspace {

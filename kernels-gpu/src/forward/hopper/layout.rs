@@ -22,7 +22,7 @@ type OnesPanel<C> = Shared<<C as Config>::Element, <C as Config>::Keys, N<64>>;
 type OnesTile<C> = Shared<<C as Config>::Element, N<8>, N<64>>;
 
 /// The shared memory that a CTA can have.
-const MOST_BYTES: u32 = 227 * 1024;
+pub const MOST_BYTES: u32 = 227 * 1024;
 
 /// The pipelines of a CTA: keys, values, each warpgroup's queries and output, and the tiles to work on. Also the bias
 /// and the [`SecondLevel`].

@@ -33,6 +33,7 @@ pub const fn threads<C: Config>() -> u32 {
 
 /// The shared memory of a CTA.
 pub const fn shared_bytes<C: Config>() -> u32 {
+    assert!(Layout::<C>::BYTES <= layout::MOST_BYTES, "the variant needs too much shared memory");
     Layout::<C>::BYTES
 }
 

@@ -119,6 +119,9 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         if more {
             self.q.wait();
             self.k.wait();
+        } else if matches!(C::VARIANT.room, Some(Room::Queries)) {
+            // The stale stage that the last product reads may hold an earlier tile's output.
+            arch::fence_async_proxy();
         }
         more
     }
