@@ -1,7 +1,8 @@
 //! A counter in global memory that nobody had to clear.
 //!
 //! A memset before the kernel would cost a second launch. So a counter in use counts up from a tag. The first CTA that
-//! finds another value there starts it, and the one that takes the last count removes the tag.
+//! finds another value there starts it, and the one that takes the last count removes the tag. So its memory may
+//! hold anything beforehand, except a copy of a counter that was in use.
 
 use crate::arch;
 

@@ -21,7 +21,7 @@ use crate::work::{Cache, Sequence, WorkTile};
 #[derive(Clone, Copy, Debug)]
 pub struct Schedule {
     /// The address of the dynamic tile scheduler's counter, or 0 for the static one. The backward pass gives it a zeroed
-    /// word, and the forward pass 8 bytes that may hold anything.
+    /// word, and the forward pass the 8 bytes of a `Counter`.
     pub counter: u64,
     pub offsets: Offsets,
     pub cache: Cache,

@@ -76,6 +76,8 @@ pub unsafe fn run_scheduler(
 }
 
 /// A warp's end of the queue. Its methods need a converged warp and an initialised pipeline.
+///
+/// A warp has *seen* a job once [`Self::has_job`] has waited for it, in this warp or in one that it has since waited for.
 pub struct Receiver(Consumer);
 
 impl Receiver {
@@ -93,10 +95,10 @@ impl Receiver {
         uniform(arch::load_shared_x4(self.0.wait_ahead(ahead))[1]) != 0
     }
 
-    /// What [`Self::has_job`] has answered for the next job, read again.
+    /// Whether there is a next job, without waiting for it again.
     ///
     /// # Safety
-    /// See the type. It has been asked since the last [`Self::advance`].
+    /// See the type. The warp has seen that job, or that there is none.
     #[inline]
     pub unsafe fn had_next_job(&self) -> bool {
         uniform(arch::load_shared_x4(self.0.stage_ahead(1))[1]) != 0
@@ -105,7 +107,7 @@ impl Receiver {
     /// The current job.
     ///
     /// # Safety
-    /// See the type. [`Self::has_job`] has seen the current job.
+    /// See the type. The warp has seen the current job.
     #[inline]
     pub unsafe fn job(&self) -> Job {
         self.job_ahead(0)
@@ -114,7 +116,7 @@ impl Receiver {
     /// The job `ahead` places after the current one.
     ///
     /// # Safety
-    /// See the type. [`Self::has_job`] has seen it.
+    /// See the type. The warp has seen it.
     #[inline]
     pub unsafe fn job_ahead(&self, ahead: u32) -> Job {
         let (tile, words) = WorkTile::load(self.0.stage_ahead(ahead));
@@ -124,7 +126,7 @@ impl Receiver {
     /// Where the next job's tile is.
     ///
     /// # Safety
-    /// See the type. [`Self::has_job`] has seen that job.
+    /// See the type. The warp has seen that job.
     #[inline]
     pub unsafe fn next_tile_address(&self) -> u32 {
         self.0.stage_ahead(1)
@@ -133,7 +135,7 @@ impl Receiver {
     /// Where the current job's tile stays until [`Self::advance`].
     ///
     /// # Safety
-    /// See the type. [`Self::has_job`] has seen the current job.
+    /// See the type. The warp has seen the current job.
     #[inline]
     pub unsafe fn tile_address(&self) -> u32 {
         self.0.stage()

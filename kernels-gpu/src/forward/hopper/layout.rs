@@ -54,7 +54,7 @@ impl<C: Config> Layout<C> {
     const SCRATCH_BYTES: u32 = C::VARIANT.warps * GlobalRows::SCRATCH_BYTES;
     /// The queue and the barriers take less than the last term.
     const HAS_SCRATCH: bool = !Self::SHARES_SCRATCH
-        && Self::SCRATCH + Self::SCRATCH_BYTES + bias_bytes::<C>() + SecondLevel::<C>::BYTES + 512 <= MOST_BYTES;
+        && Self::SCRATCH + Self::SCRATCH_BYTES + bias_bytes::<C>() + SecondLevel::<C>::BYTES + 640 <= MOST_BYTES;
     const BIAS: u32 = Self::SCRATCH + Self::HAS_SCRATCH as u32 * Self::SCRATCH_BYTES;
     const SECOND_LEVEL: u32 = Self::BIAS + bias_bytes::<C>();
     const JOBS: u32 = Self::SECOND_LEVEL + SecondLevel::<C>::BYTES;

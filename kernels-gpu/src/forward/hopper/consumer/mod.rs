@@ -108,7 +108,7 @@ impl<'a, C: Config> ConsumerWarpgroup<'a, C> {
         }
     }
 
-    /// Waits for the next tile's job, queries and first keys, and tells whether there is one.
+    /// Tells whether there is another tile. If so, its job has been seen, and its queries and first keys have arrived.
     #[inline]
     unsafe fn wait_for_next_tile(&self) -> bool {
         // Mostly they have long arrived. Tests overlap where waits follow each other, and queries imply a job.
