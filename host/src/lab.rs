@@ -1,5 +1,7 @@
 //! What the ablation, the tuning sweep and the fallback's tests need to know of the kernels. Not a stable interface.
 
+pub use crate::plan::REDONE_WORD;
+
 use crate::raw::Workspace;
 use crate::{Arch, Attention, DType, Device, Overrides, Plan, Result, Tensor};
 use ferroflash_kernels::arch::Format;
@@ -130,7 +132,7 @@ pub fn redone_rows(device: &Device, call: Attention) -> Result<usize> {
     // SAFETY: planning checked that the borrowed inputs are this device's. The output and the workspace are new, and
     // reading or dropping them is ordered after the device's stream.
     unsafe { device.engine().forward(&call, Workspace::new(counters.as_raw().address(), bytes), device.stream()) }?;
-    Ok(counters.to_vec::<f32>()?[2].to_bits() as usize)
+    Ok(counters.to_vec::<f32>()?[REDONE_WORD].to_bits() as usize)
 }
 
 #[cfg(test)]

@@ -20,6 +20,7 @@ mod wide;
 
 pub use backward::BackwardPlan;
 pub use overrides::{DqMethod, Overrides};
+pub use tiles::REDONE_WORD;
 
 use crate::problem::{Limits, Problem};
 use crate::{Arch, Error, Result, Softmax};

@@ -13,6 +13,8 @@ use ferroflash_kernels::variants::{Family, ForwardKernel};
 
 /// The counter of tiles in 8 bytes, the counter of redone rows, and padding.
 const COUNTER_BYTES: u64 = 16;
+/// The 32-bit word of the workspace that counts the redone rows, if the overrides ask for that.
+pub const REDONE_WORD: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiles {
@@ -96,7 +98,7 @@ impl Tiles {
         }
         let keys = self.forward.variant.keys;
         let mut params = Forward {
-            redone: if self.counts_redone { workspace + 8 } else { 0 },
+            redone: if self.counts_redone { workspace + 4 * REDONE_WORD as u64 } else { 0 },
             box_keys: kernel::box_keys(problem, keys),
             splits: self.splits.map(|splits| splits.params(workspace + COUNTER_BYTES)).unwrap_or_default(),
             ..params(Schedule { counter: if self.is_dynamic { workspace } else { 0 }, ..self.schedule })

@@ -174,10 +174,7 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
     pub fn fill_workspace(&mut self, pattern: u64) -> Result<()> {
         let halves = [pattern as u32, (pattern >> 32) as u32].map(f32::from_bits);
         let words = self.workspace.view.span_bytes() as usize / size_of::<f32>();
-        if words > 0 {
-            self.workspace.store(&halves.into_iter().cycle().take(words).collect::<Vec<_>>())?;
-        }
-        Ok(())
+        self.workspace.store(&halves.into_iter().cycle().take(words).collect::<Vec<_>>()).map(drop)
     }
 
     pub fn workspace(&self) -> Workspace {
@@ -203,7 +200,7 @@ impl<T: Element, Q: Element, KV: Element> Call<T, Q, KV> {
     /// The rows that the last run left to the fallback, if the case's overrides count them.
     pub fn redone_rows(&self) -> Result<usize> {
         ensure!(self.case.overrides.counts_redone, "the case does not count them");
-        Ok(self.workspace.load()?[2].to_bits() as usize)
+        Ok(self.workspace.load()?[ferroflash::lab::REDONE_WORD].to_bits() as usize)
     }
 
     /// What Q, K and V hold.

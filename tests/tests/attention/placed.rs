@@ -68,7 +68,7 @@ impl<T: Element> Placed<T> {
     /// Stores row-major `values`, and returns what the view then holds: under a stride of 0, the last value wins.
     pub fn store(&mut self, values: &[T]) -> Result<Vec<T>> {
         let mut contents = self.nans();
-        for (&(window, offset), vector) in self.vectors.iter().zip(values.chunks(self.dim)) {
+        for (&(window, offset), vector) in self.vectors.iter().zip(values.chunks(self.dim.max(1))) {
             contents[window][offset..][..self.dim].copy_from_slice(vector);
         }
         self.upload(&contents)?;
